@@ -1,5 +1,6 @@
 """From one attempt's evidence to its diagnosis. It is told nothing of what was expected."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -18,10 +19,12 @@ from gpudoctor.evidence.run import Attempt
 # What a program says when it is gpudoctor's way of watching that stops it.
 _GUARD_LIMITS = {
     "would have fitted without gpudoctor's guard pages": "Guard pages filled the GPU: each tensor takes 2 MiB.",
-    "CUDAPluggableAllocator does not": "The program needs a feature of torch's own allocator, such as CUDA IPC.",
-    "does not yet support": "The program needs a feature of torch's own allocator, such as a MemPool.",
+    # torch calls the allocator by its class, by its name() before a method's, and in one place by another's class.
+    r"CUDA(?:Pluggable|MallocAsync)Allocator does not|\bpluggable does not yet support [a-z]+[A-Z]": (
+        "The program needs a feature of torch's own allocator, such as CUDA IPC or a MemPool."
+    ),
     "Can't swap an already initialized allocator": "The program installs an allocator of its own.",
-    "(while placing guard pages)": "The driver refused to map guard pages.",
+    r"\(while placing guard pages\)": "The driver refused to map guard pages.",
 }
 _CAPTURE_ERRORS = range(900, 909)
 
@@ -97,7 +100,7 @@ def _obstacle(diagnosis: Diagnosis, attempt: Attempt) -> str | None:
         said = " ".join(
             [diagnosis.message or "", *(each.uncaught.message for each in attempt.processes if each.uncaught)]
         )
-        reason = next((reason for sign, reason in _GUARD_LIMITS.items() if sign in said), None)
+        reason = next((reason for sign, reason in _GUARD_LIMITS.items() if re.search(sign, said)), None)
         return reason and f"{reason} That is no bug of the program's. Run it without guard pages, or with --sanitize."
     return None
 

@@ -126,6 +126,9 @@ def test_a_dump_outranks_the_exit_status_and_a_clean_synchronize():
     [
         ("OutOfMemoryError", "CUDA out of memory. It would have fitted without gpudoctor's guard pages."),
         ("RuntimeError", "CUDAPluggableAllocator does not yet support shareIPcHandle."),
+        ("RuntimeError", "pluggable does not yet support createOrIncrefPool. If you need it, please file an issue"),
+        ("RuntimeError", "CUDAMallocAsyncAllocator does not yet support getExpandableSegmentSizes."),
+        ("RuntimeError", "CUDA error: invalid argument (while placing guard pages)"),
         ("RuntimeError", "Can't swap an already initialized allocator"),
     ],
 )
@@ -133,6 +136,20 @@ def test_what_guard_pages_break_is_not_the_users_bug(kind, message):
     process = Process(1, guarded=True, uncaught=Raised(kind, message))
     diagnosis = diagnose(Attempt(settings=Settings(guard="end"), ending="exit", status=1, processes=(process,)))
     assert diagnosis.outcome is None and "no bug of the program's" in diagnosis.unable
+
+
+@pytest.mark.parametrize(
+    "kind, message",
+    [
+        ("NotImplementedError", "MyModel does not yet support batch 3"),
+        ("RuntimeError", "FSDP does not yet support sharedParameters"),
+        ("ValueError", "a codec that is pluggable does not yet support streams"),
+    ],
+)
+def test_a_programs_own_error_stays_its_own_under_guard_pages(kind, message):
+    process = Process(1, guarded=True, uncaught=Raised(kind, message))
+    diagnosis = diagnose(Attempt(settings=Settings(guard="end"), ending="exit", status=1, processes=(process,)))
+    assert (diagnosis.outcome, diagnosis.exception, diagnosis.unable) == (Outcome.ERROR, kind, None)
 
 
 def test_a_sanitizer_that_checked_nothing_is_never_ok():
