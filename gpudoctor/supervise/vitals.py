@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,11 @@ _INPUT_WAITS = (
     "accept",
 )
 # Processes that serve another, and are idle for as long as it has nothing for them.
-_SERVANTS = ("resource_tracker", "multiprocessing.forkserver", "compile_worker", "torch_shm_manager", "TreeLauncher")
+_SERVANT_PROGRAMS = ("torch_shm_manager", "TreeLauncher")
+_SERVANT_ARGUMENT = re.compile(
+    r"(?:import sys; )?from [\w.]+\.resource_tracker import main;|.*/torch/_inductor/compile_worker/__main__\.py$"
+)
+_FORK_SERVER_ARGUMENT = re.compile(r"(?:import sys; )?from [\w.]+\.forkserver import main;")
 _COMPILERS = frozenset(
     ("ptxas", "ptxas-blackwell", "nvcc", "cicc", "cudafe++", "nvlink", "cc1", "cc1plus", "clang", "clang++", "ld", "as")
 )
@@ -106,7 +111,7 @@ class Vitals:
         trace.cpu_share = (trace.cpu_share + min((cpu_seconds - trace.cpu_seconds) / max(step, 0.05), 1.0)) / 2
         trace.cpu_seconds = cpu_seconds
         trace.uses_gpu = trace.uses_gpu or _has_context(pid, process.num_threads())
-        name, command, channel = process.name(), " ".join(process.cmdline()[:6]), _read(pid, "wchan")
+        name, channel = process.name(), _read(pid, "wchan")
         probed = trace.beat is not None and self._heartbeat_lives(pid, trace)
         self.saw_unprobed |= not probed and (trace.uses_gpu or (self.now > trace.first_seen and name not in _SHELLS))
         if probed and trace.state.get("rank") is not None or trace.uses_gpu:
@@ -123,7 +128,7 @@ class Vitals:
             rank=trace.state.get("rank"),
             waits=bool(trace.state.get("waits")) or any(wait in channel for wait in _INPUT_WAITS),
             polls=bool(trace.state.get("polls")),
-            serves=any(servant in command for servant in _SERVANTS),
+            serves=_serves(process),
             compiles=name in _COMPILERS,
         )
 
@@ -148,6 +153,16 @@ def dump_thread_seconds(pid: int) -> float:
             if _read(pid, f"task/{thread.id}/comm").strip() == EVENT_THREAD
         )
     return 0.0
+
+
+def _serves(process: psutil.Process) -> bool:
+    """Told by a whole argument, since a user's script or option may hold the same words."""
+    command = process.cmdline()
+    if process.name().startswith(_SERVANT_PROGRAMS) or any(map(_SERVANT_ARGUMENT.match, command)):
+        return True
+    # A fork server's forks keep its command line, and they run the user's code.
+    is_or_was_server = any(map(_FORK_SERVER_ARGUMENT.match, command))
+    return is_or_was_server and _read(process.ppid(), "cmdline") != _read(process.pid, "cmdline")
 
 
 def _has_context(pid: int, threads: int) -> bool:

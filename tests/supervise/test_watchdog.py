@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from doctor import doctor, run_code
+from doctor import doctor, run_code, run_python
 
 from gpudoctor.evidence.code import SourceLine
 from gpudoctor.supervise.watchdog import Worker, is_compiling, stuck_workers
@@ -30,6 +30,7 @@ HEALTHY = {
     "short native calls": "for _ in range(40): time.sleep(0.1)",
     "in a thread": COMPUTE + "thread = threading.Thread(target=compute); thread.start(); thread.join()",
     "beside an idle pool": COMPUTE + "with multiprocessing.get_context('fork').Pool(2): compute()",
+    "beside a fork server's idle pool": COMPUTE + "with multiprocessing.get_context('forkserver').Pool(2): compute()",
     "in a child": f"subprocess.run([sys.executable, '-c', {PRELUDE + COMPUTE + 'compute()'!r}])",
     "native output": "ctypes.CDLL(None).system(b'for i in 1 2 3 4 5 6 7 8; do echo $i; sleep 0.5; done')",
     "compiling": "exec(compile('time.sleep(4)', '/site-packages/triton/compiler/compiler.py', 'exec'))",
@@ -47,6 +48,24 @@ def test_stuck(name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy(name):
     assert run_code(PRELUDE + HEALTHY[name], "--stall", "2").result["outcome"] == "ok"
+
+
+@pytest.mark.parametrize(
+    "method, script",
+    [("forkserver", "job.py"), ("spawn", "job.py"), ("fork", "resource_tracker.py"), ("fork", "compile_worker.py")],
+)
+def test_a_stuck_worker_is_not_taken_for_one_of_pythons_helpers(tmp_path, method, script):
+    (tmp_path / script).write_text(
+        "import multiprocessing, time\n"
+        "def work(): time.sleep(100)\n"
+        "if __name__ == '__main__':\n"
+        f"    worker = multiprocessing.get_context({method!r}).Process(target=work)\n"
+        "    worker.start()\n"
+        "    while worker.is_alive(): time.sleep(0.05)\n"
+    )
+    result = run_python("--stall", "1.5", "--timeout", "20", args=[tmp_path / script]).result
+    assert result["outcome"] == "hang"
+    assert [process["at"]["function"] for process in result["hang"]["processes"] if process["stuck"]] == ["work"]
 
 
 def test_a_timeout_is_a_hang_only_without_progress():
