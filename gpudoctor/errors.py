@@ -1,4 +1,4 @@
-"""The one kind of error that users see without a traceback."""
+"""The ways in which a command stops early without a traceback."""
 
 
 class DoctorError(Exception):
@@ -11,3 +11,11 @@ class DoctorError(Exception):
 
     def __str__(self) -> str:
         return f"{self.problem} {self.next_step}".strip()
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, SIGTERM or SIGHUP, with the status that a shell would give for it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.exit_status = 128 + number

@@ -1,26 +1,43 @@
 """The `gpudoctor` command. Its modules import what they need when they run, which keeps `--help` quick."""
 
 import atexit
+import functools
 import gc
 import sys
-from typing import Annotated, NoReturn
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from gpudoctor import __version__
 from gpudoctor.cli import arguments, bisect, compare, env, explain, list_cases, report, run
 from gpudoctor.cli.exit_status import INTERRUPTED, UNABLE
-from gpudoctor.errors import DoctorError
-from gpudoctor.report.text import printable
+from gpudoctor.errors import DoctorError, Interrupted
+from gpudoctor.report.text import one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(run.run)
-app.command("list")(list_cases.list_cases)
-app.command()(bisect.bisect)
-app.command()(compare.compare)
-app.command()(explain.explain)
-app.command()(env.env)
-app.command()(report.report)
+
+
+def _add_command(name: str, work: Callable[..., None]) -> None:
+    """typer would give every interruption one status, whichever signal it was."""
+
+    @functools.wraps(work)
+    def command(*given: Any, **options: Any) -> None:
+        try:
+            work(*given, **options)
+        except KeyboardInterrupt as stop:
+            sys.exit(stop.exit_status if isinstance(stop, Interrupted) else INTERRUPTED)
+
+    app.command(name)(command)
+
+
+_add_command("run", run.run)
+_add_command("list", list_cases.list_cases)
+_add_command("bisect", bisect.bisect)
+_add_command("compare", compare.compare)
+_add_command("explain", explain.explain)
+_add_command("env", env.env)
+_add_command("report", report.report)
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,7 +67,7 @@ def main() -> NoReturn:
         own, program = arguments.split(sys.argv[1:], command)
         command.main(own, prog_name="gpudoctor", obj=program)
     except DoctorError as error:
-        print(f"gpudoctor: {' '.join(printable(str(error)).splitlines())}", file=sys.stderr)
+        print(f"gpudoctor: {one_line(str(error))}", file=sys.stderr)
         sys.exit(UNABLE)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -7,16 +7,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from gpudoctor.errors import Interrupted
 from gpudoctor.supervise.family import signal_every_family
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__()
-        self.exit_status = 128 + number
 
 
 class Signals:
@@ -32,7 +27,7 @@ class Signals:
     @property
     def exit_status(self) -> int | None:
         """As a shell would give it for the first ending signal, if there was one."""
-        return 128 + self.received[0] if self.received else None
+        return Interrupted(self.received[0]).exit_status if self.received else None
 
     def install(self) -> None:
         handlers = {

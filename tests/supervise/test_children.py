@@ -136,6 +136,27 @@ def test_signals_reach_the_child(number):
     assert (child.returncode, stderr) == (128 + number, "saved\n") and "INTERRUPTED" in stdout
 
 
+@pytest.mark.parametrize(
+    "words, number",
+    [
+        (["run", "fail-case"], signal.SIGTERM),
+        (["run", "fail-case"], signal.SIGINT),
+        (["bisect", "--seqs"], signal.SIGTERM),
+        (["compare", "fail-case"], signal.SIGHUP),
+    ],
+)
+def test_a_signal_while_torch_is_imported_gives_its_own_status(tmp_path, words, number):
+    pid_file = tmp_path / "pid"
+    (tmp_path / "torch.py").write_text(
+        f"import os, time\nopen('{pid_file}', 'w').write(str(os.getpid()))\ntime.sleep(99)"
+    )
+    child = start(*words, env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    importer = int(wait_until(lambda: pid_file.exists() and pid_file.read_text()))
+    child.send_signal(number)
+    assert "Traceback" not in child.communicate()[1]
+    assert child.returncode == 128 + number and not is_running(importer)
+
+
 def test_a_child_that_ignores_ctrl_c_is_killed():
     child = start_code(STUBBORN)
     pid = int(child.stdout.readline())
