@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from gpudoctor.system import nvml
+
 COMMAND = [sys.executable, "-m", "gpudoctor"]
 PROGRAMS = Path(__file__).parent / "programs"
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -70,6 +72,10 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def gpu_is_idle():
+    return nvml.query("nvmlDeviceGetUtilizationRates", nvml.query("nvmlDeviceGetHandleByIndex", 0)).gpu == 0
 
 
 def line_of(path, text):

@@ -25,6 +25,7 @@ from gpudoctor.evidence.run_folders import Saved
 from gpudoctor.evidence.saved_run import saved_log
 from gpudoctor.report import terminal
 from gpudoctor.report.as_json import results_document
+from gpudoctor.report.text import one_line
 from gpudoctor.system.toolkit import find_tool
 
 _NEVER_SAVED = "This run was never saved: it still goes on, or gpudoctor was killed. Only its output is known."
@@ -41,7 +42,7 @@ def explain_and_report(names: Sequence[str], as_json: bool) -> int:
         terminal.show(Text("\n\n").join(terminal.result_text(each, terminal.screen_width(), named) for each in shown))
     refused = [result for result in results if result.diagnosis.unable]
     for result in refused:
-        print(terminal.one_line(f"gpudoctor: {result.name}: {result.diagnosis.unable}"), file=sys.stderr)
+        print(one_line(f"gpudoctor: {result.name}: {result.diagnosis.unable}"), file=sys.stderr)
     return exit_status.UNABLE if refused else exit_status.AS_EXPECTED
 
 

@@ -24,6 +24,7 @@ from gpudoctor.report.bundle import node_folder, write_bundle
 from gpudoctor.report.environment import environment_markdown
 from gpudoctor.report.issue import Issue, issue_markdown
 from gpudoctor.report.shared_run import Sharer
+from gpudoctor.report.text import one_line
 from gpudoctor.supervise.store import BISECT_FILE
 from gpudoctor.system.environment import collect
 
@@ -155,4 +156,4 @@ def _replacing(path: Path | None) -> Iterator[IO[bytes] | None]:
 
 
 def _say(text: str) -> None:
-    print(f"gpudoctor: {terminal.one_line(text)}", file=sys.stderr)
+    print(f"gpudoctor: {one_line(text)}", file=sys.stderr)

@@ -6,6 +6,8 @@ from typing import Any
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Side
 
+SCRIPT_NAME = "reproduce.py"
+
 
 @dataclass(frozen=True)
 class Sought:

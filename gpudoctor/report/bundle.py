@@ -8,7 +8,8 @@ from typing import IO
 
 from gpudoctor.evidence import saved_run
 from gpudoctor.evidence.codec import encode
-from gpudoctor.report.issue import SCRIPT_NAME, Issue
+from gpudoctor.evidence.saved_search import SCRIPT_NAME
+from gpudoctor.report.issue import Issue
 
 
 def write_bundle(file: IO[bytes], issue: Issue, markdown: str, dumps: Mapping[str, Path]) -> None:

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from gpudoctor.cases.interface import Case, Parameter, Recipe
 from gpudoctor.report.rows import Line, Row
-from gpudoctor.report.terminal import one_line, rows_text
+from gpudoctor.report.terminal import rows_text
+from gpudoctor.report.text import one_line
 
 
 def catalog_text(recipes: Sequence[Recipe], width: int | None) -> Text:

@@ -5,7 +5,8 @@ from rich.text import Text
 from gpudoctor.diagnose.comparison import Comparison, Tested
 from gpudoctor.report.as_json import document, rate_json
 from gpudoctor.report.rows import Line
-from gpudoctor.report.terminal import one_line, rows_text, table_text
+from gpudoctor.report.terminal import rows_text, table_text
+from gpudoctor.report.text import one_line
 
 
 def comparison_document(name: str, comparison: Comparison) -> str:

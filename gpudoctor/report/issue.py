@@ -13,7 +13,7 @@ from gpudoctor.diagnose.nodes import ranks_of
 from gpudoctor.diagnose.result import Result
 from gpudoctor.evidence.run import Attempt, Run
 from gpudoctor.evidence.saved_run import LOG_FILE
-from gpudoctor.evidence.saved_search import Findings, Reproducer
+from gpudoctor.evidence.saved_search import SCRIPT_NAME, Findings, Reproducer
 from gpudoctor.report import terminal
 from gpudoctor.report.catalog import values_text
 from gpudoctor.report.folded_log import folded_log
@@ -22,7 +22,6 @@ from gpudoctor.report.rows import clipped, verdict
 from gpudoctor.report.shared_run import SharedRun
 
 LONGEST_ISSUE = 65_536
-SCRIPT_NAME = "reproduce.py"
 # The room for each part, in characters. Together they leave 2,000 for headings.
 _DIAGNOSIS_ROOM = 10_000
 _COMMAND_ROOM = 3_000

@@ -2,7 +2,7 @@
 
 import re
 
-from gpudoctor.report.text import printable
+from gpudoctor.report.text import one_line, printable
 
 # An underscore between letters or digits is plain text, so names such as CUDA_HOME stay readable in the source.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=\d)[.)](?= |$)")
@@ -20,7 +20,7 @@ def fenced(text: str, language: str = "text") -> str:
 
 def inline_code(text: str, in_table: bool = False) -> str:
     """A code span on one line. In a table a bar needs a backslash, which would show anywhere else."""
-    text = _one_line(text)
+    text = _flat(text)
     if not text:
         return ""
     if in_table:
@@ -32,7 +32,7 @@ def inline_code(text: str, in_table: bool = False) -> str:
 
 def escaped(text: str) -> str:
     """Prose on one line, safe in a table cell. Words that GitHub would turn into links or mentions become code."""
-    words = _one_line(text).split(" ")
+    words = _flat(text).split(" ")
     return " ".join(_escaped_word(word, first=index == 0) for index, word in enumerate(words))
 
 
@@ -47,8 +47,8 @@ def _escaped_word(word: str, first: bool) -> str:
     return _MARKUP.sub(escape, word.translate(_ENTITIES))
 
 
-def _one_line(text: str) -> str:
-    return " ".join(printable(text).splitlines()).replace("\t", " ").strip()
+def _flat(text: str) -> str:
+    return one_line(text).replace("\t", " ").strip()
 
 
 def _longest_backtick_run(text: str) -> int:

@@ -13,7 +13,8 @@ from gpudoctor.evidence.saved_search import Findings, Sought
 from gpudoctor.report.as_json import document, kernel_json
 from gpudoctor.report.catalog import values_text
 from gpudoctor.report.rows import Line, Row, rows, short_path
-from gpudoctor.report.terminal import one_line, rows_text
+from gpudoctor.report.terminal import rows_text
+from gpudoctor.report.text import one_line
 
 _MARKS = {"fails": "F", "passes": ".", "other": "?"}
 _STOPPED = {"trials": "--max-trials ran out", "time": "--max-time ran out", "interrupt": "It was interrupted"}

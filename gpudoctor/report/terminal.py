@@ -14,7 +14,7 @@ from gpudoctor.diagnose.result import Result
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Stall
 from gpudoctor.report.rows import Row, hang_rows, rows, verdict, verdict_details
-from gpudoctor.report.text import printable
+from gpudoctor.report.text import one_line
 
 _MARGIN = 16
 _WIDEST = 110
@@ -103,7 +103,3 @@ def table_text(table: Sequence[Sequence[str]]) -> Text:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
     return Text("\n").join(Text(line.rstrip(), "" if index else "bold") for index, line in enumerate(lines))
-
-
-def one_line(text: str) -> str:
-    return " ".join(printable(text).splitlines())

@@ -11,12 +11,10 @@ from gpudoctor.diagnose.judge import diagnose
 from gpudoctor.errors import DoctorError
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Attempt, Settings, Side
-from gpudoctor.evidence.saved_search import Reproducer
+from gpudoctor.evidence.saved_search import SCRIPT_NAME, Reproducer
 from gpudoctor.supervise.supervisor import Supervisor
 from gpudoctor.supervise.targets import Target, command_target
 from gpudoctor.supervise.trial_pool import run_together
-
-SCRIPT = "reproduce.py"
 
 
 def record_failure(
@@ -39,18 +37,18 @@ def write_reproducer(target: Target, folder: Path) -> Target:
     if target.source is None:
         return replace(target, fork=None)
     try:
-        (folder / SCRIPT).touch(0o600)
-        (folder / SCRIPT).write_text(standalone_script(target.source, target.parameters), encoding="utf-8")
+        (folder / SCRIPT_NAME).touch(0o600)
+        (folder / SCRIPT_NAME).write_text(standalone_script(target.source, target.parameters), encoding="utf-8")
     except OSError as error:
         raise DoctorError(f"The reproducer could not be written: {error.strerror}.", "") from None
-    return command_target([sys.executable, str(folder / SCRIPT)])
+    return command_target([sys.executable, str(folder / SCRIPT_NAME)])
 
 
 def try_reproducer(
     supervisor: Supervisor, target: Target, settings: Settings, outcome: Outcome, width: int, tries: int
 ) -> tuple[Reproducer, bool]:
     """What to say of the reproducer, and whether it failed as the search did."""
-    script = SCRIPT if target.command[-1].endswith(f"/{SCRIPT}") else None
+    script = SCRIPT_NAME if target.command[-1].endswith(f"/{SCRIPT_NAME}") else None
     command = shlex.join(["python", target.command[-1]] if script else target.command)
     ways = list(dict.fromkeys((None, settings.guard)))
     failing: list[Side | None] = []

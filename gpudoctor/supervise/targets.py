@@ -14,13 +14,13 @@ from typing import Any
 from gpudoctor.cases import catalog
 from gpudoctor.cases.interface import Recipe
 from gpudoctor.diagnose.judge import diagnose
+from gpudoctor.diagnose.ladder import SLOW_START_PATIENCE
 from gpudoctor.errors import DoctorError
 from gpudoctor.evidence.run import Backend, Settings
 from gpudoctor.supervise.supervisor import Job, Supervisor
 
 RECIPE_STALL_S = 4.0
-# The sanitizer patches each module as it loads, and a real library plans and tunes on its first call.
-SLOW_RECIPE_STALL_S = 20.0
+SLOW_RECIPE_STALL_S = SLOW_START_PATIENCE * RECIPE_STALL_S
 _DESCRIBE_LIMIT_S = 120.0
 _LAUNCHER = str(Path(catalog.__file__).resolve().with_name("launcher.py"))
 

@@ -1,9 +1,7 @@
 import importlib.util
 
 import pytest
-from doctor import doctor, wait_until
-
-from gpudoctor.system import nvml
+from doctor import doctor, gpu_is_idle, wait_until
 
 CULPRITS = {
     "thd-sink": ("dot_do_o_general", "tl.load(lse"),
@@ -12,10 +10,6 @@ CULPRITS = {
     "long-kv-hang": ("paged_attention", "while"),
     "rope-offset": ("rotate_rows", "_table + rows"),
 }
-
-
-def gpu_is_idle():
-    return nvml.query("nvmlDeviceGetUtilizationRates", nvml.query("nvmlDeviceGetHandleByIndex", 0)).gpu == 0
 
 
 @pytest.mark.alone

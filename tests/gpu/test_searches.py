@@ -3,9 +3,7 @@
 import sys
 
 import pytest
-from doctor import PROGRAMS, doctor, wait_until
-
-from gpudoctor.system import nvml
+from doctor import PROGRAMS, doctor, gpu_is_idle, wait_until
 
 FAULTS = PROGRAMS / "faults.py"
 
@@ -45,8 +43,7 @@ def test_the_hang_shrinks_along_kv_len_and_leaves_the_gpu_idle():
     answer = doctor("bisect", "long-kv-hang", "--vary", lengths, "--set", "q_len=128", "--stall", "1.5", "--json").json
     assert (answer["outcome"], answer["smallest"], answer["confirmed"]) == ("hang", {"kv_len": 65521}, True)
     assert {"kv_len": 65520} in answer["passing"]
-    gpu = nvml.query("nvmlDeviceGetHandleByIndex", 0)
-    wait_until(lambda: nvml.query("nvmlDeviceGetUtilizationRates", gpu).gpu == 0, 3)
+    wait_until(gpu_is_idle, 3)
 
 
 def test_compare_sees_a_race_between_streams():
