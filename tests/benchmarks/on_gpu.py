@@ -1,27 +1,42 @@
 """gpudoctor beside its peers, in one run: `python tests/benchmarks/on_gpu.py [--repeats N] [SECTION...]`.
 
-It needs the GPU to itself. Peers take turns, and each figure is the median of the repeats.
+It needs the GPU to itself. Peers take turns, and each figure is the median of the repeats, with their range.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import re
 import shutil
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
+
+import psutil
 
 PYTHON = [sys.executable]
 DOCTOR = [*PYTHON, "-m", "gpudoctor"]
 WORKLOADS = [*PYTHON, str(Path(__file__).with_name("workloads.py"))]
+CONTEXT = [
+    *PYTHON,
+    "-c",
+    "import ctypes; driver = ctypes.CDLL('libcuda.so.1'); context = ctypes.c_void_p()\n"
+    "assert not (driver.cuInit(0) or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))",
+]
 PROGRAMS = Path(__file__).parent.parent / "programs"
 FAULTS = [*PYTHON, str(PROGRAMS / "faults.py")]
 FULL_GPU_FAULT = [*PYTHON, str(PROGRAMS / "live" / "18-graph-replay-freed-input.py")]
+READ_NAME = (
+    "import pathlib, sys; from gpudoctor.evidence.dump import read_dump\n"
+    "print(read_dump(pathlib.Path(sys.argv[1])).kernel.name)"
+)
 MEMCHECK = ["compute-sanitizer"]
 TUNED_MEMCHECK = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--padding", "4096"]
 # Each seeded bug in faults.py, and the kernel that has it.
@@ -41,18 +56,18 @@ BUGS = {
 }
 
 
-def timed(command):
+def timed(command, typed=""):
     started = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", input=typed)
     done.seconds = time.perf_counter() - started
     return done
 
 
-def in_turns(commands, repeats):
+def in_turns(commands, repeats, typed=""):
     runs = {name: [] for name in commands}
     for _ in range(repeats):
         for name, command in commands.items():
-            runs[name].append(timed(command))
+            runs[name].append(timed(command, typed))
             assert runs[name][-1].returncode == 0, (
                 command,
                 runs[name][-1].stdout[-2000:],
@@ -62,40 +77,69 @@ def in_turns(commands, repeats):
 
 
 def seconds(runs):
-    return statistics.median(run.seconds for run in runs)
-
-
-def step_ms(runs, name):
-    return statistics.median(float(re.search(rf"{name} ms (\S+)", run.stdout)[1]) for run in runs)
+    return [run.seconds for run in runs]
 
 
 def show(work, ours, theirs, unit):
-    print(f"{work:58} {ours:9.3f} {theirs:9.3f} {unit:2} {ours / theirs:8.3f} times", flush=True)
+    ours_text, theirs_text = (
+        f"{median(each):.3f} {unit} ({min(each):.3f} to {max(each):.3f})" for each in (ours, theirs)
+    )
+    print(f"{work}: {ours_text}, {theirs_text}, {median(ours) / median(theirs):.3f} times, n={len(ours)}", flush=True)
+
+
+class Stepper:
+    """The workloads in a process that lives through many turns. It and its supervisor are stopped between them."""
+
+    def __init__(self, prefix):
+        self.process = psutil.Popen([*prefix, *WORKLOADS], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def step_ms(self, name, count):
+        self._signal(signal.SIGCONT)
+        print(name, count, file=self.process.stdin, flush=True)
+        milliseconds = float(self.process.stdout.readline())
+        self._signal(signal.SIGSTOP)
+        return milliseconds
+
+    def close(self):
+        self._signal(signal.SIGCONT)
+        said = self.process.communicate()[0]
+        assert self.process.returncode == 0, said
+
+    def _signal(self, number):
+        for process in (self.process, *self.process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
 
 def steps(repeats):
-    both = [*WORKLOADS, "train,generate"]
-    runs = in_turns(
-        {"plain": both, "run": [*DOCTOR, "run", "--", *both], "guard": [*DOCTOR, "run", "--guard", "--", *both]},
-        repeats,
-    )
-    for way in ("run", "guard"):
-        for name in ("train", "generate"):
-            show(
-                f"a step of {name} under {way}, against plain",
-                step_ms(runs[way], name),
-                step_ms(runs["plain"], name),
-                "ms",
-            )
-    show("the whole command under run, against plain", seconds(runs["run"]), seconds(runs["plain"]), "s")
+    """Short turns, since a host's speed drifts by more than is being measured. Each holds a poll by the supervisor."""
+    ways = {"plain": [], "run": [*DOCTOR, "run", "--"], "guard": [*DOCTOR, "run", "--guard", "--"]}
+    with contextlib.ExitStack() as stack:
+        steppers = {way: stack.enter_context(contextlib.closing(Stepper(prefix))) for way, prefix in ways.items()}
+        for name, count in (("train", 35), ("generate", 250)):
+            times = {way: [] for way in ways}
+            for stepper in steppers.values():
+                stepper.step_ms(name, 10)
+            for order in itertools.islice(itertools.cycle(itertools.permutations(ways)), 4 * repeats):
+                for way in order:
+                    times[way].append(steppers[way].step_ms(name, count))
+            for way in ("run", "guard"):
+                show(f"a step of {name} under {way}, against plain", times[way], times["plain"], "ms")
+
+
+def whole_command(repeats):
+    """The time that torch takes to import varies by more than `run` adds, so a program without it is timed as well."""
+    for work, command, rounds in (("20 training steps", WORKLOADS, repeats), ("a bare context", CONTEXT, 3 * repeats)):
+        runs = in_turns({"plain": command, "run": [*DOCTOR, "run", "--", *command]}, rounds, "train 20")
+        show(f"{work} under run, against plain", seconds(runs["run"]), seconds(runs["plain"]), "s")
 
 
 def memcheck(repeats):
-    """Once, and two steps, since memcheck is slow."""
-    guard, checked = [*DOCTOR, "run", "--guard", "--", *WORKLOADS, "train"], [*TUNED_MEMCHECK, *WORKLOADS, "train", "2"]
-    runs = in_turns({"guard": guard, "memcheck": checked}, 1)
-    work = "a step of train under guard, against tuned memcheck"
-    show(work, step_ms(runs["guard"], "train"), step_ms(runs["memcheck"], "train"), "ms")
+    """Two steps at a time, since memcheck is slow."""
+    commands = {"guard": [*DOCTOR, "run", "--guard", "--", *WORKLOADS], "memcheck": [*TUNED_MEMCHECK, *WORKLOADS]}
+    runs = in_turns(commands, 1, "train 2\n" * repeats)
+    guard, checked = ([*map(float, re.findall(r"^\d+\.\d+$", run.stdout, re.MULTILINE))] for [run] in runs.values())
+    show("a step of train under guard, against tuned memcheck", guard, checked, "ms")
 
 
 def bisect(repeats):
@@ -115,12 +159,19 @@ def dump(repeats):
         [core] = Path(result["run_dir"]).glob("*/dumps/*.core")
         commands = {
             "explain": [*DOCTOR, "explain", str(core)],
+            "reader": [*PYTHON, "-c", READ_NAME, str(core)],
             "cuda-gdb": ["cuda-gdb", "-batch", "-ex", f"target cudacore {core}", "-ex", "info cuda kernels"],
         }
         runs = in_turns(commands, repeats)
         assert all(kernel in run[0].stdout for run in runs.values())
         work = f"the kernel's name from a {core.stat().st_size >> 20} MB dump, against cuda-gdb"
         show(work, seconds(runs["explain"]), seconds(runs["cuda-gdb"]), "s")
+        show(
+            "the same from the reader alone, with no instruction",
+            seconds(runs["reader"]),
+            seconds(runs["cuda-gdb"]),
+            "s",
+        )
 
 
 def start_up(repeats):
@@ -143,10 +194,12 @@ def suite(repeats):
         plain = [*PYTHON, "-m", "pytest", "-q", folder]
         runs = in_turns({"plain": plain, "plugin": [*plain, "--gpudoctor"]}, repeats)
     show("200 healthy tests with --gpudoctor, against plain", seconds(runs["plugin"]), seconds(runs["plain"]), "s")
+    sessions = [float(re.search(r"passed.* in ([\d.]+)s", run.stdout)[1]) for run in runs["plain"]]
+    show("plain pytest's session, against its whole command", sessions, seconds(runs["plain"]), "s")
 
 
 def detection(repeats):
-    """Once each. Four bugs run side by side, which lengthens every time alike."""
+    """Once each. Six bugs run side by side, which lengthens every time alike."""
     ways = {
         "plain": [],
         "blocking": ["env", "CUDA_LAUNCH_BLOCKING=1"],
@@ -164,13 +217,14 @@ def detection(repeats):
         return f"{verdict}, {done.seconds:.0f} s"
 
     print(f"{'':18}" + "".join(f"{way:18}" for way in ways))
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(6) as pool:
         for bug, cells in zip(BUGS, pool.map(lambda bug: [cell(bug, way) for way in ways.values()], BUGS), strict=True):
             print(f"{bug:18}" + "".join(f"{text:18}" for text in cells), flush=True)
 
 
 SECTIONS = {
-    function.__name__: function for function in (steps, memcheck, bisect, dump, start_up, env, suite, detection)
+    function.__name__: function
+    for function in (steps, whole_command, memcheck, bisect, dump, start_up, env, suite, detection)
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Timed GPU work: `python workloads.py train|generate [STEPS]`. Prints the median milliseconds of a step."""
+"""Timed GPU work. For each line `train|generate STEPS` on standard input, it prints the milliseconds of a step."""
 
-import statistics
+import functools
 import sys
 import time
 
@@ -34,23 +34,25 @@ def generate():
     return torch.no_grad()(lambda: model(token).argmax())
 
 
-def median_ms(step, steps):
-    """Timed in groups, so that launches overlap the GPU's work as they do in a real loop."""
-    group, times = min(steps, 10), []
-    for _ in range(min(steps, 3)):
+@functools.cache
+def warmed_up(name):
+    step = {"train": train, "generate": generate}[name]()
+    for _ in range(3):
         step()
-    for _ in range(steps // group):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(group):
-            step()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - started) / group * 1e3)
-    return statistics.median(times)
+    return step
+
+
+def step_ms(step, steps):
+    """Timed together, so that launches overlap the GPU's work as they do in a real loop."""
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(steps):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) / steps * 1e3
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    steps = int(sys.argv[2]) if len(sys.argv) > 2 else 50
-    for name in sys.argv[1].split(","):
-        print(f"{name} ms", median_ms({"train": train, "generate": generate}[name](), steps))
+    for name, steps in map(str.split, sys.stdin):
+        print(step_ms(warmed_up(name), int(steps)), flush=True)
