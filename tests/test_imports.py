@@ -1,6 +1,7 @@
 """Imports run one way: launch, record, judge, show."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
 
@@ -57,3 +58,14 @@ def test_the_probe_needs_only_the_standard_library():
 
 def test_one_door_to_nvml():
     assert {file for folder in MAY_IMPORT for file, name in imports(folder) if name == "pynvml"} == {"nvml.py"}
+
+
+def test_a_job_starts_before_the_judge_and_the_views_are_imported():
+    code = (
+        "import subprocess, sys\n"
+        "subprocess.Popen = lambda *given, **options: sys.exit(print(*sys.modules))\n"
+        "import gpudoctor.__main__"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code, "run", "--", "true"], text=True).split()
+    assert "gpudoctor.supervise.supervisor" in loaded
+    assert {"gpudoctor.diagnose.diagnosis", "gpudoctor.report.terminal", "rich.console"}.isdisjoint(loaded)

@@ -9,9 +9,8 @@ from typing import Any
 from gpudoctor.cases.interface import Case, Recipe
 from gpudoctor.cli.arguments import OWN_SEQS
 from gpudoctor.cli.options import assignment, choice, require_positive
-from gpudoctor.diagnose.ladder import SIDES
 from gpudoctor.errors import DoctorError
-from gpudoctor.evidence.run import Backend, Settings, Side
+from gpudoctor.evidence.run import SIDES, Backend, Settings, Side
 from gpudoctor.supervise import targets
 from gpudoctor.supervise.supervisor import Supervisor
 from gpudoctor.supervise.targets import Target

@@ -6,14 +6,10 @@ from dataclasses import replace
 from gpudoctor.diagnose.diagnosis import Diagnosis
 from gpudoctor.diagnose.merge import merge_attempts
 from gpudoctor.evidence.outcome import Outcome
-from gpudoctor.evidence.run import Settings, Side
+from gpudoctor.evidence.run import SIDES, Settings, Side
 
 Done = Sequence[tuple[Settings, Diagnosis]]
-SIDES: tuple[Side, ...] = ("end", "start")
 KERNEL_FAULTS = (Outcome.ILLEGAL_ACCESS, Outcome.CONTEXT_CORRUPTION, Outcome.DEVICE_ASSERT)
-# Times the stall limit. The sanitizer patches each module as it loads, and a real library plans and tunes on its first
-# call, either of which would look like a stall.
-SLOW_START_PATIENCE = 5
 
 
 def next_side(done: Done, sides: Sequence[Side]) -> Settings | None:
@@ -50,5 +46,4 @@ def _rungs(known: Diagnosis, done: Done, has_sanitizer: bool) -> Iterator[Settin
         if known.outcome in KERNEL_FAULTS:
             yield replace(best, blocking=True, dump=False)  # see `_with_launch` for what a dump can hide
     if known.outcome is Outcome.ILLEGAL_ACCESS and has_sanitizer and known.miss is None and not explained:
-        stall = best.stall and best.stall * SLOW_START_PATIENCE
-        yield replace(best, sanitize="memcheck", blocking=True, dump=True, stall=stall)
+        yield replace(best.for_a_slow_start(), sanitize="memcheck", blocking=True, dump=True)

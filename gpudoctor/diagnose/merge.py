@@ -30,17 +30,10 @@ def merge_attempts(attempts: Sequence[tuple[Settings, Diagnosis]]) -> Diagnosis:
             merged = _enriched(merged, later, settings)
         elif not later.interrupted and not any(each.outcome is merged.outcome for each in diagnoses[index + 1 :]):
             got = later.unable or f"it gave {later.outcome}{f' in {later.kernel.name}' if later.kernel else ''}."
-            merged = replace(merged, notes=(*merged.notes, f"The failure did not repeat ({describe(settings)}): {got}"))
+            merged = replace(
+                merged, notes=(*merged.notes, f"The failure did not repeat ({settings.describe()}): {got}")
+            )
     return replace(merged, **common)  # type: ignore[arg-type]
-
-
-def describe(settings: Settings) -> str:
-    ways = [
-        settings.guard and settings.backend != "cpu" and f"guard pages at the {settings.guard}",
-        settings.blocking and "launches blocking",
-        settings.sanitize and f"compute-sanitizer {settings.sanitize}",
-    ]
-    return ", ".join(way for way in ways if isinstance(way, str)) or "plain"
 
 
 def same_kernel(first: Diagnosis, second: Diagnosis) -> bool:

@@ -1,6 +1,6 @@
 """Everything recorded about a run. A run has one attempt for each time that the program was started."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gpudoctor.evidence.code import Allocation, Stack
@@ -8,10 +8,13 @@ from gpudoctor.evidence.faults import Dump, InterpretedFault, SanitizerReport
 from gpudoctor.evidence.log_events import Log
 
 Side = Literal["end", "start"]
+SIDES: tuple[Side, ...] = ("end", "start")
 Backend = Literal["cuda", "cpu"]
 Ending = Literal["exit", "stall", "timeout", "interrupt"]
 # `shared` means that another job is on the GPU, so that its load says nothing about ours.
 Activity = Literal["spinning", "working", "idle", "shared"]
+SANITIZER_TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+_SLOW_START_PATIENCE = 5
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,18 @@ class Settings:
     timeout: float | None = None
     stall: float | None = None
     environment: dict[str, str] = field(default_factory=dict)
+
+    def describe(self) -> str:
+        ways = [
+            self.guard and self.backend != "cpu" and f"guard pages at the {self.guard}",
+            self.blocking and "launches blocking",
+            self.sanitize and f"compute-sanitizer {self.sanitize}",
+        ]
+        return ", ".join(way for way in ways if isinstance(way, str)) or "plain"
+
+    def for_a_slow_start(self) -> "Settings":
+        """The sanitizer patches each module as it loads, and a real library tunes itself. Both look like a stall."""
+        return replace(self, stall=self.stall and self.stall * _SLOW_START_PATIENCE)
 
 
 @dataclass(frozen=True)

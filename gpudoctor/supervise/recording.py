@@ -1,4 +1,7 @@
-"""Run a target as often as was asked, and save it all as one run."""
+"""Run a target as often as was asked, and save it all as one run.
+
+The judge is imported only after the first attempt has started, so that the user's job does not wait for it.
+"""
 
 import contextlib
 import getpass
@@ -11,12 +14,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpudoctor.diagnose import ladder
-from gpudoctor.diagnose.diagnosis import Diagnosis
-from gpudoctor.diagnose.judge import diagnose
-from gpudoctor.diagnose.merge import describe, merge_attempts
-from gpudoctor.diagnose.rates import kind_of
 from gpudoctor.evidence import saved_run
 from gpudoctor.evidence.run import Attempt, Run, Settings, Side
 from gpudoctor.supervise import store
@@ -24,6 +23,10 @@ from gpudoctor.supervise.supervisor import Supervisor
 from gpudoctor.supervise.targets import Target
 from gpudoctor.supervise.watch import Observer
 from gpudoctor.system.toolkit import find_tool
+
+if TYPE_CHECKING:
+    from gpudoctor.diagnose.diagnosis import Diagnosis
+    from gpudoctor.diagnose.ladder import Done
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,11 @@ class Plan:
     deep: bool = False
     repeat: int | None = None
 
-    def after(self, done: ladder.Done) -> Settings | None:
+    def after(self, done: "Done") -> Settings | None:
         if not done:
             return self.first
+        from gpudoctor.diagnose import ladder
+
         if self.deep:
             return ladder.next_rung(done, has_sanitizer=find_tool("compute-sanitizer") is not None)
         return ladder.next_side(done, self.sides)
@@ -66,17 +71,23 @@ class Recording:
         finally:
             store.release(folder)
 
-    def _round(self, plan: Plan, folder: Path, index: int) -> Diagnosis:
+    def _round(self, plan: Plan, folder: Path, index: int) -> "Diagnosis":
         done: list[tuple[Settings, Diagnosis]] = []
         first = len(self._attempts)
         while (settings := plan.after(done)) is not None and not (done and self._supervisor.signals.received):
-            way = describe(settings)
+            way = settings.describe()
             place = folder / f"{len(self._attempts) + 1}-{re.sub('[^a-z]+', '-', way)}"
             details = [way] * (way != "plain" or plan.deep) + [f"run {index + 1} of {plan.repeat}"] * bool(plan.repeat)
             observer = self._observer_for(", ".join(details))
             attempt = self._supervisor.attempt(self._target.job(place, settings), settings, place, observer)
             self._attempts.append(replace(attempt, repeat=index))
-            done.append((settings, diagnose(attempt)))
+            done.append((settings, _diagnose(attempt)))
+        return self._conclude(done, first, folder)
+
+    def _conclude(self, done: "Done", first: int, folder: Path) -> "Diagnosis":
+        from gpudoctor.diagnose.merge import merge_attempts
+        from gpudoctor.diagnose.rates import kind_of
+
         diagnosis = merge_attempts(done)
         if kind_of(diagnosis) in self._kinds:
             self._thin(first, folder, diagnosis.failed)
@@ -128,6 +139,12 @@ def save_if_possible(run: Run, folder: Path) -> tuple[Run, Path | None]:
     return run, folder
 
 
+def _diagnose(attempt: Attempt) -> "Diagnosis":
+    from gpudoctor.diagnose.judge import diagnose
+
+    return diagnose(attempt)
+
+
 def _python_of(target: Target, attempts: list[Attempt]) -> str | None:
     """A launcher may run in another environment than its workers, so one that used the GPU comes first."""
     processes = [process for attempt in attempts for process in attempt.processes if process.python]
@@ -140,7 +157,7 @@ def _python_of(target: Target, attempts: list[Attempt]) -> str | None:
 
 def _versions(python: str | None, attempts: list[Attempt]) -> dict[str, str]:
     """Asking takes a quarter of a second, so it is done only when a known issue may have been hit."""
-    if python is None or not any(diagnose(attempt).known_issues for attempt in attempts):
+    if python is None or not any(_diagnose(attempt).known_issues for attempt in attempts):
         return {}
     from gpudoctor.system.packages import installed_versions
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from gpudoctor.errors import DoctorError
 from gpudoctor.evidence.code import Kernel
 from gpudoctor.evidence.faults import SanitizerFinding, SanitizerReport
+from gpudoctor.evidence.run import SANITIZER_TOOLS
 from gpudoctor.evidence.sanitizer_text import TextReader
 from gpudoctor.evidence.sanitizer_xml import read_sanitizer_xml
 from gpudoctor.system.toolkit import find_tool
-
-TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 _STEM = "sanitizer"
 # Without padding, cudaMalloc puts small tensors back to back, and an overrun lands unseen in a neighbour.
@@ -25,8 +24,8 @@ def sanitizer_command(
     tool: str, folder: Path, command: Sequence[str], guarded: bool
 ) -> tuple[list[str], dict[str, str]]:
     """The command line, and the variables to add to its environment. The reports go to `folder`."""
-    if tool not in TOOLS:
-        raise DoctorError(f"compute-sanitizer has no tool {tool!r}.", f"Choose one of {', '.join(TOOLS)}.")
+    if tool not in SANITIZER_TOOLS:
+        raise DoctorError(f"compute-sanitizer has no tool {tool!r}.", f"Choose one of {', '.join(SANITIZER_TOOLS)}.")
     program = find_tool("compute-sanitizer")
     if program is None:
         raise DoctorError(

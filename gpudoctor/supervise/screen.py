@@ -1,14 +1,17 @@
 """The user's terminal or pipes, shared between the program's output and gpudoctor's own lines."""
 
 import contextlib
+import functools
 import os
 import select
 import threading
-
-from rich.console import Console
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from gpudoctor.report.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
 
 STDOUT, STDERR = 1, 2
 _ERASE_LINE = b"\r\x1b[2K"
@@ -19,11 +22,19 @@ class Screen:
 
     def __init__(self, json_output: bool = False) -> None:
         self.program_stdout = STDERR if json_output else STDOUT
-        self._console = Console(stderr=True, highlight=False)
-        self.live = os.isatty(STDERR) and not self._console.is_dumb_terminal
         self._lock = threading.RLock()
         self._shows_status = False
         self._at_line_start = True
+
+    @functools.cached_property
+    def _console(self) -> "Console":
+        from rich.console import Console  # not before it is needed: the user's job would wait for it
+
+        return Console(stderr=True, highlight=False)
+
+    @functools.cached_property
+    def live(self) -> bool:
+        return os.isatty(STDERR) and not self._console.is_dumb_terminal
 
     def echo(self, stream: int, data: bytes) -> None:
         with self._lock:
@@ -32,8 +43,8 @@ class Screen:
             if stream == STDERR or same_file(stream, STDERR):
                 self._at_line_start = data.endswith(b"\n")
 
-    def say(self, message: str | Text) -> None:
-        text = Text(printable(message), style="dim") if isinstance(message, str) else message
+    def say(self, message: "str | Text") -> None:
+        text = _styled(message, "dim") if isinstance(message, str) else message
         with self._lock:
             self.finish_line()
             _write(STDERR, self._render(text) + b"\n")
@@ -44,7 +55,7 @@ class Screen:
             return
         try:
             if self._at_line_start and _in_foreground():
-                text = Text(printable(message), style="cyan")
+                text = _styled(message, "cyan")
                 text.truncate(self._console.width - 1, overflow="ellipsis")
                 _write(STDERR, _ERASE_LINE + self._render(text))
                 self._shows_status = True
@@ -64,7 +75,7 @@ class Screen:
             if not self._at_line_start:
                 self.echo(STDERR, b"\n")
 
-    def _render(self, text: Text) -> bytes:
+    def _render(self, text: "Text") -> bytes:
         with self._console.capture() as captured:
             self._console.print(text, end="", soft_wrap=True)
         return captured.get().encode(self._console.encoding, errors="replace")
@@ -75,6 +86,12 @@ def same_file(first: int, second: int) -> bool:
         return os.path.sameopenfile(first, second)
     except OSError:
         return False
+
+
+def _styled(message: str, style: str) -> "Text":
+    from rich.text import Text
+
+    return Text(printable(message), style=style)
 
 
 def _in_foreground() -> bool:

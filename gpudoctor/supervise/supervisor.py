@@ -18,7 +18,7 @@ from gpudoctor.evidence.probe_files import ProbeFiles, read_probe_folder
 from gpudoctor.evidence.run import Attempt, Settings
 from gpudoctor.evidence.saved_run import LOG_FILE, SANITIZER_FOLDER
 from gpudoctor.probe.start import LAUNCHES_VARIABLE
-from gpudoctor.supervise import collect, sanitizer
+from gpudoctor.supervise import collect
 from gpudoctor.supervise.capped_log import CappedLog
 from gpudoctor.supervise.family import Family, Lifeline, become_subreaper
 from gpudoctor.supervise.fork_server import ForkServer
@@ -29,7 +29,7 @@ from gpudoctor.supervise.watch import Observer, Watch
 from gpudoctor.supervise.workspace import Workspace
 
 # Slow to import and needed only once the program has ended, so they are loaded while it starts.
-_NEEDED_LATER = ("gpudoctor.evidence.log_skim", "gpudoctor.report.redact")
+_NEEDED_LATER = ("evidence.log_skim", "diagnose.ladder", "report.redact", "report.terminal", "report.as_json")
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,11 @@ class Supervisor:
             if job.records_launches:
                 added[LAUNCHES_VARIABLE] = "1"
             if settings.sanitize:
+                from gpudoctor.supervise.sanitizer import sanitizer_command
+
                 reports = folder / SANITIZER_FOLDER
                 reports.mkdir(mode=0o700)
-                command, more = sanitizer.sanitizer_command(settings.sanitize, reports, command, bool(settings.guard))
+                command, more = sanitizer_command(settings.sanitize, reports, command, bool(settings.guard))
                 added.update(more)
             return self._supervise(replace(job, command=tuple(command)), server, added, settings, workspace, observer)
 
@@ -116,7 +118,7 @@ class Supervisor:
                 if job.polls_gpu and settings.backend != "cpu":
                     watch.gpu.start()
                 for module in _NEEDED_LATER:
-                    importlib.import_module(module)
+                    importlib.import_module(f"gpudoctor.{module}")
                 ending = watch.until_ended(self.signals, observer or Observer(), disposable=not job.shown)
                 gently = ending in ("exit", "timeout") and watch.stall is None
                 attempt = replace(attempt, ending=ending, status=family.status, seconds=time.time() - attempt.started)
@@ -164,8 +166,11 @@ def _start(job: Job, server: ForkServer | None, added: dict[str, str], ends: tup
 
 
 def _with_evidence(attempt: Attempt, watch: Watch, workspace: Workspace, root: int) -> Attempt:
-    report = sanitizer.read_sanitizer_folder(workspace.folder / SANITIZER_FOLDER) if attempt.settings.sanitize else None
-    report = report and collect.with_source_text(report)
+    report = None
+    if attempt.settings.sanitize:
+        from gpudoctor.supervise.sanitizer import read_sanitizer_folder
+
+        report = collect.with_source_text(read_sanitizer_folder(workspace.folder / SANITIZER_FOLDER))
     probes = read_probe_folder(workspace.scratch, watch.cut_off)
     probed, dumps = {files.pid for files in probes}, workspace.dumps()
     probes += [ProbeFiles(workspace.scratch, pid, {}) for pid in dumps.keys() - probed]

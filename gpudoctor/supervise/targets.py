@@ -11,18 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpudoctor.cases import catalog
 from gpudoctor.cases.interface import Recipe
-from gpudoctor.diagnose.judge import diagnose
-from gpudoctor.diagnose.ladder import SLOW_START_PATIENCE
 from gpudoctor.errors import DoctorError
 from gpudoctor.evidence.run import Backend, Settings
 from gpudoctor.supervise.supervisor import Job, Supervisor
 
 RECIPE_STALL_S = 4.0
-SLOW_RECIPE_STALL_S = SLOW_START_PATIENCE * RECIPE_STALL_S
 _DESCRIBE_LIMIT_S = 120.0
-_LAUNCHER = str(Path(catalog.__file__).resolve().with_name("launcher.py"))
+_LAUNCHER = str(Path(__file__).resolve().parents[1] / "cases" / "launcher.py")
 
 
 @dataclass(frozen=True)
@@ -67,6 +63,9 @@ def recipe_backend(supervisor: Supervisor, wanted: Backend | None) -> Backend:
 
 def read_recipe_file(supervisor: Supervisor, source: str, wanted: Backend | None) -> Recipe:
     """The file may import torch, so a child loads it."""
+    from gpudoctor.cases import catalog
+    from gpudoctor.diagnose.judge import diagnose
+
     catalog.read_file(source)
     settings = Settings(backend=recipe_backend(supervisor, wanted), dump=False, timeout=_DESCRIBE_LIMIT_S)
     with tempfile.TemporaryDirectory(prefix="gpudoctor-") as folder:
