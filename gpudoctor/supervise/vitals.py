@@ -157,8 +157,8 @@ def dump_thread_seconds(pid: int) -> float:
 
 def _serves(process: psutil.Process) -> bool:
     """Told by a whole argument, since a user's script or option may hold the same words."""
-    command = process.cmdline()
-    if process.name().startswith(_SERVANT_PROGRAMS) or any(map(_SERVANT_ARGUMENT.match, command)):
+    command = process.cmdline() or [""]
+    if Path(command[0]).name.startswith(_SERVANT_PROGRAMS) or any(map(_SERVANT_ARGUMENT.match, command)):
         return True
     # A fork server's forks keep its command line, and they run the user's code.
     is_or_was_server = any(map(_FORK_SERVER_ARGUMENT.match, command))

@@ -133,6 +133,12 @@ def test_a_spinning_kernel_is_a_hang(name):
     assert result["hang"]["processes"][0]["at"]["function"] == name
 
 
+@needs_sanitizer
+@pytest.mark.alone
+def test_the_sanitizers_idle_launchers_are_no_hang():
+    assert fault("silent", "--sanitize", "--stall", "3")["outcome"] == "ok"
+
+
 @pytest.mark.alone
 def test_a_busy_gpu_is_no_hang():
     assert fault("busy", "--stall", "3")["outcome"] == "ok"

@@ -194,6 +194,13 @@ def busy():
     torch.cuda.synchronize()
 
 
+def silent():
+    values, deadline = floats(), time.monotonic() + 6
+    while time.monotonic() < deadline:
+        sum(range(1000))
+    values.sum().item()
+
+
 def too_large():
     torch.empty(2**40, device="cuda")
 
