@@ -90,6 +90,7 @@ class _Gpu:
     strangers: set[int] | None = None  # the processes that were there first
     used: bool = False
     last_shared: float | None = None
+    has_neighbour: bool = False  # at the last listing that NVML answered
     recent: deque[GpuSample] = field(default_factory=lambda: deque(maxlen=16))
     kept: list[GpuSample] = field(default_factory=list)
     polls: int = 0
@@ -126,6 +127,9 @@ class GpuWatch:
         seen = {activity_of(sample) for gpu in self._in_use() for sample in list(gpu.recent) if sample.at >= since}
         order: tuple[Activity, ...] = ("working", "shared", "spinning", "idle")
         return next((activity for activity in order if activity in seen), None)
+
+    def has_neighbour(self) -> bool:
+        return any(gpu.has_neighbour for gpu in self._in_use())
 
     def _in_use(self) -> list[_Gpu]:
         return [gpu for gpu in self._gpus if gpu.used]
@@ -181,6 +185,8 @@ class GpuWatch:
                 ours, others = newcomers, others - newcomers
             gpu.used |= bool(newcomers) or len(self._gpus) == 1 or listed is None
         gpu.used |= bool(ours)
+        if listed is not None:
+            gpu.has_neighbour = bool(others)
         shared = bool(others) or listed is None
         if shared:
             gpu.last_shared = time.monotonic()

@@ -4,14 +4,14 @@ import contextlib
 import json
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from gpudoctor.probe.closing import EVENT_THREAD
-from gpudoctor.supervise.watchdog import Worker
+from gpudoctor.supervise.watchdog import Worker, ancestors
 
 _INPUT_WAITS = (
     "pipe_read",
@@ -82,7 +82,8 @@ class Vitals:
         for process in members:
             with contextlib.suppress(psutil.Error, OSError), process.oneshot():
                 workers.append(self._observe(process, step, output_grew, held_up))
-        self.workers = workers
+        self._credit_waits({worker.pid for worker in workers})
+        self.workers = [replace(each, silent_s=self.now - self._traces[each.pid].last_sign) for each in workers]
         self._traces = {worker.pid: self._traces[worker.pid] for worker in workers}
 
     def note_libraries(self) -> None:
@@ -93,6 +94,17 @@ class Vitals:
                     line.split(maxsplit=5)[-1] for line in _read(worker.pid, "maps").splitlines() if " r-xp " in line
                 }
                 self.libraries[worker.pid] = [Path(path) for path in sorted(paths) if path.startswith("/")]
+
+    def _credit_waits(self, living: set[int]) -> None:
+        """Time spent waiting for a descendant is no stall, or a wrapper would be stuck the moment its program ends."""
+        waited: dict[int, float] = {}
+        for ended in (worker for worker in self.workers if worker.pid not in living):
+            lifetime = self.now - self._traces[ended.pid].first_seen
+            for ancestor in ancestors(ended, self.workers):
+                if ancestor.waits or not ancestor.is_principal:
+                    waited[ancestor.pid] = max(waited.get(ancestor.pid, 0.0), lifetime)
+        for pid, seconds in waited.items():
+            self._traces[pid].last_sign = min(self._traces[pid].last_sign + seconds, self.now)
 
     def _observe(self, process: psutil.Process, step: float, output_grew: bool, held_up: bool) -> Worker:
         pid = process.pid

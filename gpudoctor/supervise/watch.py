@@ -128,15 +128,16 @@ class Watch:
             self.stall = stall
         return self.stall is not None
 
-    def _stuck(self, limit_s: float) -> list[Worker]:
+    def _stuck(self, limit_s: float, final: bool = False) -> list[Worker]:
         activity, since = self._activity
         vitals, interpreted = self.vitals, self._settings.backend == "cpu"
+        has_neighbour = self.gpu.has_neighbour() and not final  # a run that must end now cannot wait for one
         return watchdog.stuck_workers(
-            vitals.workers, limit_s, vitals.output_silent_s, activity, vitals.now - since, interpreted
+            vitals.workers, limit_s, vitals.output_silent_s, activity, vitals.now - since, interpreted, has_neighbour
         )
 
     def _find_stall(self, limit_s: float, final: bool = False) -> Stall | None:
-        stuck = self._stuck(limit_s)
+        stuck = self._stuck(limit_s, final)
         if not stuck or (self.vitals.now < self._compiling_until and not final):
             return None
         workers = [worker for worker in self.vitals.workers if not worker.serves]
@@ -148,7 +149,7 @@ class Watch:
             self._compiling_until = self.vitals.now + limit_s
             return None
         self._look()  # taking the stacks took time
-        stuck_pids = {worker.pid for worker in stuck} & {worker.pid for worker in self._stuck(limit_s)}
+        stuck_pids = {worker.pid for worker in stuck} & {worker.pid for worker in self._stuck(limit_s, final)}
         if not stuck_pids:
             return None
         processes = tuple(

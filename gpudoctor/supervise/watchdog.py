@@ -9,6 +9,8 @@ from gpudoctor.evidence.run import Activity
 # With no --stall, a stall this long is reported and the job is left alone.
 REPORT_AFTER_S = 60.0
 COMPILE_LIMIT_S = 1800.0
+# Another job on the GPU can hold up our calls to the driver with no load to show for it, as it does while it dumps.
+NEIGHBOUR_LIMIT_S = 60.0
 _BUSY_CPU_SHARE = 0.3
 _COMPILING = (
     "/triton/compiler/",
@@ -60,6 +62,7 @@ def stuck_workers(
     gpu: Activity | None = None,
     gpu_steady_s: float = 0.0,
     interpreted: bool = False,
+    has_neighbour: bool = False,
 ) -> list[Worker]:
     """Each worker is judged by itself, so that neither a polling launcher nor a healthy peer masks it."""
     spins = gpu == "spinning" and gpu_steady_s >= limit_s
@@ -72,6 +75,8 @@ def stuck_workers(
         stuck = [worker for worker in idle if worker.is_principal or not crew.has_children(worker)] or idle
     if any(_may_be_working(worker, gpu, interpreted) for worker in stuck):
         return [worker for worker in stuck if worker.silent_s >= longer_limit(limit_s)]
+    if has_neighbour and any(worker.uses_gpu for worker in stuck):
+        return [worker for worker in stuck if worker.silent_s >= NEIGHBOUR_LIMIT_S]
     return stuck
 
 
@@ -82,6 +87,13 @@ def is_compiling(stack: Stack) -> bool:
     if any(file in stack[-1].file for file in _LOADING_FILES) or stack[-1].function in _LOADING_FUNCTIONS:
         return True
     return any(part in frame.file for frame in stack for part in _COMPILING)
+
+
+def ancestors(worker: Worker, workers: Sequence[Worker]) -> list[Worker]:
+    by_pid, found = {other.pid: other for other in workers}, []
+    while (parent := by_pid.pop(worker.parent, None)) is not None:
+        found.append(worker := parent)
+    return found
 
 
 def _without_servants(workers: Sequence[Worker]) -> list[Worker]:
@@ -131,14 +143,8 @@ class _Crew:
             return worker.waits and not (self.gpu_spins and worker.uses_gpu)
         if worker.waits or self.has_children(worker) or (has_output and not worker.probed):
             return True
-        leaders = [*self._ancestors(worker), *(other for other in self.workers if other.is_principal)]
+        leaders = [*ancestors(worker, self.workers), *(other for other in self.workers if other.is_principal)]
         return any(self.moves(other) and (other.is_principal or self._computes(other)) for other in leaders)
-
-    def _ancestors(self, worker: Worker) -> list[Worker]:
-        by_pid, ancestors = {other.pid: other for other in self.workers}, []
-        while (parent := by_pid.pop(worker.parent, None)) is not None:
-            ancestors.append(worker := parent)
-        return ancestors
 
     @staticmethod
     def _computes(worker: Worker) -> bool:

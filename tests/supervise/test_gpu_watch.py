@@ -25,7 +25,7 @@ PYNVML = """
     def nvmlDeviceGetCount(): return 2
     def nvmlDeviceGetHandleByIndex(index): return index
     def nvmlDeviceGetUUID(gpu): return f"GPU-{gpu}"
-    def nvmlDeviceGetUtilizationRates(gpu): return Of(gpu=100 - gpu, memory=0)
+    def nvmlDeviceGetUtilizationRates(gpu): return Of(gpu=state("load").get("load", 100) - gpu, memory=0)
     def nvmlDeviceGetMemoryInfo(gpu): return Of(used=1 << 30)
     def nvmlDeviceGetPowerUsage(gpu): state("power"); return 120_000
     def nvmlDeviceGetComputeRunningProcesses(gpu):
@@ -80,6 +80,23 @@ def test_only_the_gpu_in_use_is_recorded(watched):
 )
 def test_an_xid_counts_only_when_it_must_be_ours(watched, pids, xids, status, outcome):
     assert watched({}, pids, xids, status)["outcome"] == outcome
+
+
+@pytest.mark.parametrize("neighbours, outcome", [([], "hang"), ([1], "ok")])
+def test_a_call_that_waits_beside_another_job_is_not_yet_a_hang(tmp_path, neighbours, outcome):
+    (tmp_path / "pynvml.py").write_text(textwrap.dedent(PYNVML))
+    (state := tmp_path / "state.json").write_text("{}")
+    code = f"""
+        import ctypes, json, os, threading, time
+        def as_the_driver(): ctypes.CDLL(None).prctl(15, b"cuda-EvtHandlr"); time.sleep(100)
+        threading.Thread(target=as_the_driver, daemon=True).start()
+        with open("{state}~", "w") as file: json.dump({{"load": 5, "pids": [[], [os.getpid(), *{neighbours}]]}}, file)
+        os.replace("{state}~", "{state}")
+        time.sleep(6)
+    """
+    assert (
+        run_code(textwrap.dedent(code), "--stall", "2", env={"PYTHONPATH": str(tmp_path)}).result["outcome"] == outcome
+    )
 
 
 @pytest.mark.parametrize("trouble", ["hangs", "fails"])

@@ -12,6 +12,7 @@ from gpudoctor.supervise.watchdog import Worker, is_compiling, stuck_workers
 SLEEPER = "[sys.executable, '-c', 'import time\\ntime.sleep(100)']"
 LAUNCH = f"child = subprocess.Popen({SLEEPER})\n"
 POLL = "lambda: [time.sleep(0.05) for _ in range(2000)]"
+MONITOR = "lambda: [(subprocess.run(['sleep', '0.3']), time.sleep(2)) for _ in range(50)]"
 PRELUDE = "import ctypes, multiprocessing, subprocess, sys, threading, time\n"
 COMPUTE = "def compute():\n    end = time.monotonic() + 4\n    while time.monotonic() < end: sum(range(1000))\n"
 STUCK = {
@@ -23,6 +24,8 @@ STUCK = {
     "under a polling launcher": LAUNCH + "while child.poll() is None: time.sleep(0.05)",
     "under a spinning launcher": LAUNCH + "while child.poll() is None: pass",
     "under a chatty launcher": LAUNCH + "while child.poll() is None: print('.'); time.sleep(0.1)",
+    "after its child has ended": "subprocess.run([sys.executable, '-c', 'pass']); time.sleep(100)",
+    "beside a thread that starts programs": f"threading.Thread(target={MONITOR}).start(); time.sleep(100)",
     "beside a healthy worker": LAUNCH + "subprocess.run([sys.executable, '-c', 'while True: pass'])",
 }
 HEALTHY = {
@@ -66,6 +69,13 @@ def test_a_stuck_worker_is_not_taken_for_one_of_pythons_helpers(tmp_path, method
     result = run_python("--stall", "1.5", "--timeout", "20", args=[tmp_path / script]).result
     assert result["outcome"] == "hang"
     assert [process["at"]["function"] for process in result["hang"]["processes"] if process["stuck"]] == ["work"]
+
+
+@pytest.mark.parametrize("tidying_s, outcome", [(1, "ok"), (100, "hang")])
+def test_a_wrapper_with_no_heartbeat_gets_the_whole_limit_after_its_program_ends(tidying_s, outcome):
+    program = [sys.executable, "-c", PRELUDE + COMPUTE + "compute()"]
+    wrapper = f"import subprocess, time; subprocess.run({program!r}); time.sleep({tidying_s})"
+    assert run_python("--stall", "2.5", "--timeout", "40", args=["-I", "-c", wrapper]).result["outcome"] == outcome
 
 
 def test_a_timeout_is_a_hang_only_without_progress():
@@ -137,6 +147,13 @@ def on_gpu(pid=2, **facts):
 )
 def test_a_gpu_worker(facts, gpu, is_stuck):
     assert bool(stuck_workers([on_gpu(**facts)], 3, 5, gpu, 5)) == is_stuck
+
+
+@pytest.mark.parametrize("gpu", ["idle", None])
+def test_a_neighbour_may_hold_up_the_driver_for_a_minute(gpu):
+    assert not stuck_workers([on_gpu()], 3, 5, gpu, has_neighbour=True)
+    assert stuck_workers([on_gpu(silent_s=61)], 30, 61, gpu, has_neighbour=True)
+    assert stuck_workers([on_gpu(uses_gpu=False)], 3, 5, gpu, has_neighbour=True)
 
 
 def test_data_loaders_neither_mask_a_stuck_trainer_nor_count_as_stuck():
