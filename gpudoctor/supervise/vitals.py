@@ -43,6 +43,7 @@ class _Trace:
     last_sign: float
     last_output: float
     beat: int | None = None
+    read: int | None = None
     written: int | None = None
     cpu_seconds: float = 0.0
     cpu_share: float = 0.0
@@ -109,11 +110,10 @@ class Vitals:
     def _observe(self, process: psutil.Process, step: float, output_grew: bool, held_up: bool) -> Worker:
         pid = process.pid
         trace = self._traces.setdefault(pid, _Trace(self.now, self.now, self.now))
-        written = _bytes_written(process)
+        read, written = _bytes_moved(process)
         # One pipe carries every process's output, so it is credited to those that wrote something meanwhile.
         if held_up or process.status() in _STOPPED or (output_grew and (written is None or written != trace.written)):
             trace.last_sign = trace.last_output = self.now
-        trace.written = written
         with contextlib.suppress(OSError):
             beat = (self._scratch / f"{pid}.beat").stat().st_mtime_ns
             if beat != trace.beat:
@@ -125,6 +125,10 @@ class Vitals:
         trace.uses_gpu = trace.uses_gpu or _has_context(pid, process.num_threads())
         name, channel = process.name(), _read(pid, "wchan")
         probed = trace.beat is not None and self._heartbeat_lives(pid, trace)
+        # For gzip or tar, moving data is the only sign of life. With a GPU it is none: the driver's threads do it.
+        if not probed and not trace.uses_gpu and (read, written) != (trace.read, trace.written):
+            trace.last_sign = self.now
+        trace.read, trace.written = read, written
         self.saw_unprobed |= not probed and (trace.uses_gpu or (self.now > trace.first_seen and name not in _SHELLS))
         if probed and trace.state.get("rank") is not None or trace.uses_gpu:
             self.last_seen[pid] = time.time()
@@ -186,10 +190,11 @@ def _has_context(pid: int, threads: int) -> bool:
     )
 
 
-def _bytes_written(process: psutil.Process) -> int | None:
+def _bytes_moved(process: psutil.Process) -> tuple[int | None, int | None]:
     with contextlib.suppress(psutil.AccessDenied, AttributeError, RuntimeError, ValueError):
-        return int(process.io_counters().write_chars)
-    return None
+        counters = process.io_counters()
+        return counters.read_chars, counters.write_chars
+    return None, None
 
 
 def _read(pid: int, name: str) -> str:

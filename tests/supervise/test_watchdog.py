@@ -78,6 +78,20 @@ def test_a_wrapper_with_no_heartbeat_gets_the_whole_limit_after_its_program_ends
     assert run_python("--stall", "2.5", "--timeout", "40", args=["-I", "-c", wrapper]).result["outcome"] == outcome
 
 
+@pytest.mark.parametrize(
+    "script, outcome",
+    [
+        ("timeout 4 gzip < /dev/urandom > /dev/null; true", "ok"),
+        ('"$0" -c "$1" | gzip > /dev/null', "ok"),
+        ('gzip < /dev/urandom > /dev/null & "$0" -c "import time; time.sleep(100)"', "hang"),
+    ],
+)
+def test_a_tool_that_moves_data_is_not_stuck_and_masks_nothing(script, outcome):
+    writer = "import os, time\nend = time.monotonic() + 4\nwhile time.monotonic() < end: os.write(1, os.urandom(4096))"
+    words = ["--stall", "2", "--timeout", "40", "--", "sh", "-c", script, sys.executable, writer]
+    assert doctor("run", "--json", *words).result["outcome"] == outcome
+
+
 def test_a_timeout_is_a_hang_only_without_progress():
     assert run_code("import time\nwhile True: time.sleep(0.05)", "--timeout", "3").result["outcome"] == "timeout"
     assert run_code("import time; time.sleep(100)", "--timeout", "4").result["outcome"] == "hang"
