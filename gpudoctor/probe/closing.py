@@ -18,7 +18,7 @@ from .events import emit
 
 LIMIT_S = 10.0
 # With a core dump armed, a synchronize succeeds until the driver's event thread has dealt with the fault: for 0.1 s on
-# an idle H100 and 0.3 s on a busy one. So it is repeated until that thread has slept for a while.
+# an idle H100 and 0.6 s on a busy one. So it is repeated until that thread has slept for a while.
 EVENT_THREAD = "cuda-EvtHandlr"
 _QUIET_S = 0.12
 _SETTLE_LIMIT_S = 5.0
@@ -87,9 +87,14 @@ def _settle(driver: Any) -> int:
         if error := driver.cuCtxSynchronize():
             return int(error)
         before, spent = spent, _nanoseconds(threads)
-        if spent - before > _AT_WORK_NS or any(") S " not in (_read(f"{path}/stat") or ") S ") for path in threads):
+        if spent - before > _AT_WORK_NS or any(map(_is_occupied, threads)):
             last_work = time.monotonic()
     return 0
+
+
+def _is_occupied(thread: str) -> bool:
+    """Idle, the event thread sleeps in poll. With a fault in hand it sleeps on a futex, for long on a busy GPU."""
+    return ") S " not in (_read(f"{thread}/stat") or ") S ") or "futex" in _read(f"{thread}/wchan")
 
 
 def _nanoseconds(threads: list[str]) -> int:

@@ -23,7 +23,7 @@ from gpudoctor.supervise import store
 from gpudoctor.supervise.screen import Screen
 from gpudoctor.supervise.supervisor import Supervisor
 
-# With the dump armed, a synchronize succeeds for up to 0.3 s after a fault, and a later test would get the blame.
+# With the dump armed, a synchronize succeeds for up to 0.6 s after a fault, and a later test would get the blame.
 _UNARMED = {"CUDA_ENABLE_COREDUMP_ON_EXCEPTION": "0"}
 _POLL_S = 0.02
 _RERUN_MARGIN_S = 120.0

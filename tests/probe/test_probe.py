@@ -47,6 +47,29 @@ def test_the_closing_synchronize_runs_however_and_wherever_python_ends(stand_in_
     assert run_code(code.format(fault=FAULT.format(700))).result["outcome"] == "illegal-access"
 
 
+def test_a_fault_is_awaited_while_the_drivers_event_thread_waits_on_a_lock(stand_in_driver):
+    code = """
+        import ctypes, stand_in_gpu, threading, time
+        def handle_the_fault():
+            ctypes.CDLL(None).prctl(15, b"cuda-EvtHandlr")
+            named.set()
+            threading.Event().wait(1.5)
+            stand_in_gpu.fault()
+            threading.Event().wait()
+        stand_in_gpu.use()
+        named = threading.Event()
+        thread = threading.Thread(target=handle_the_fault, daemon=True)
+        thread.start()
+        named.wait()
+        time.sleep(0.1)
+        print(open(f"/proc/self/task/{thread.native_id}/wchan").read())
+    """
+    finished = run_code(textwrap.dedent(code))
+    if "futex" not in finished.stderr:
+        pytest.skip("this kernel does not say what a thread waits for")
+    assert finished.result["outcome"] == "illegal-access"
+
+
 def test_sticky_is_measured(stand_in_driver):
     assert run_code("import stand_in_gpu; stand_in_gpu.use(); 1 / 0").result["sticky"] is False
     assert run_code(FAULT.format("999")).result["outcome"] == "context-corruption"
