@@ -121,6 +121,11 @@ def test_a_dump_outranks_the_exit_status_and_a_clean_synchronize():
     assert (diagnosis.outcome, diagnosis.sticky, diagnosis.unseen) == (Outcome.ILLEGAL_ACCESS, True, True)
 
 
+def raised_under_guard(kind, message):
+    process = Process(1, guarded=True, uncaught=Raised(kind, message))
+    return diagnose(Attempt(settings=Settings(guard="end"), ending="exit", status=1, processes=(process,)))
+
+
 @pytest.mark.parametrize(
     "kind, message",
     [
@@ -133,8 +138,7 @@ def test_a_dump_outranks_the_exit_status_and_a_clean_synchronize():
     ],
 )
 def test_what_guard_pages_break_is_not_the_users_bug(kind, message):
-    process = Process(1, guarded=True, uncaught=Raised(kind, message))
-    diagnosis = diagnose(Attempt(settings=Settings(guard="end"), ending="exit", status=1, processes=(process,)))
+    diagnosis = raised_under_guard(kind, message)
     assert diagnosis.outcome is None and "no bug of the program's" in diagnosis.unable
 
 
@@ -147,8 +151,7 @@ def test_what_guard_pages_break_is_not_the_users_bug(kind, message):
     ],
 )
 def test_a_programs_own_error_stays_its_own_under_guard_pages(kind, message):
-    process = Process(1, guarded=True, uncaught=Raised(kind, message))
-    diagnosis = diagnose(Attempt(settings=Settings(guard="end"), ending="exit", status=1, processes=(process,)))
+    diagnosis = raised_under_guard(kind, message)
     assert (diagnosis.outcome, diagnosis.exception, diagnosis.unable) == (Outcome.ERROR, kind, None)
 
 
