@@ -307,7 +307,7 @@ def test_ids_that_change_between_processes_fail_and_do_not_loop(suite):
 )
 def test_options_and_exit_statuses(suite, options, status, words):
     suite.write("""
-        def test_side(): print("guard:", os.environ.get("GPUDOCTOR_GUARD"))
+        def test_side(): print(f"guard: {os.environ.get('GPUDOCTOR_GUARD')}")  # one write, which progress cannot split
         def test_quits(): pytest.exit("enough", 7)
     """).run(*options)
     assert (suite.status, suite.output.count(words)) == (status, 1)
