@@ -158,6 +158,8 @@ def _caveats(diagnosis: Diagnosis, attempt: Attempt, cause: LogEvent | None) -> 
         yield f"Line {cause.line} of the output mentions a failure, but the program ended well: {cause.text}"
     if any(not closing.finished for process in attempt.processes for closing in process.closings):
         yield "The GPU was still busy when the closing synchronize gave up, so its last work is unchecked."
+    if any(not closing.settled for process in attempt.processes for closing in process.closings):
+        yield "The driver was still at work as the program ended, so a last fault may be unseen. Check with --no-dump."
     if attempt.settings.backend == "cpu":
         if attempt.backend is None:
             yield "No Triton kernel ran, so the CPU back end checked nothing."

@@ -62,6 +62,7 @@ class Closing:
     error: int = 0
     sticky: bool = False
     time: float = 0.0
+    settled: bool = True
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import ctypes
 import glob
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import failures
 from .events import emit
@@ -21,11 +21,17 @@ LIMIT_S = 10.0
 # an idle H100 and 0.6 s on a busy one. So it is repeated until that thread has slept for a while.
 EVENT_THREAD = "cuda-EvtHandlr"
 _QUIET_S = 0.12
-_SETTLE_LIMIT_S = 5.0
+SETTLE_LIMIT_S = 5.0
 _AT_WORK_NS = 500_000
 _DUMP_LIMIT_S = 30.0
 _EVENT_WITHOUT_TIMING = 2
 _OUT_OF_MEMORY = 2
+
+
+class Checked(NamedTuple):
+    error: int = 0
+    sticky: bool = False  # a small operation after the error fails as well
+    settled: bool = True  # false if the driver may still have had a fault in hand
 
 
 def close() -> None:
@@ -38,8 +44,8 @@ def close() -> None:
             emit("closing", device=device, finished=False)
             _dump_running_kernel()
             return
-        emit("closing", device=device, finished=True, error=result[0], sticky=result[1])
-        if result[0]:
+        emit("closing", device=device, finished=True, **result._asdict())
+        if result.error:
             failures.record_memory()
 
 
@@ -62,34 +68,36 @@ def active_devices(driver: Any) -> list[int]:
     ]
 
 
-def check(driver: Any, device: int) -> tuple[int, bool]:
-    """Wait for the device. Gives the error, or 0, and whether a small operation after it fails as well."""
+def check(driver: Any, device: int) -> Checked:
+    """Wait for the device."""
     context = ctypes.c_void_p()
     error = driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) or driver.cuCtxPushCurrent_v2(context)
     if error:
-        return error, True
+        return Checked(error, sticky=True)
     try:
-        error = driver.cuCtxSynchronize()
+        error, settled = driver.cuCtxSynchronize(), True
         if not error and os.environ.get("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") == "1":
-            error = _settle(driver)
-        return error, bool(error) and _small_operation(driver) not in (0, _OUT_OF_MEMORY)
+            error, settled = _settle(driver)
+        return Checked(error, bool(error) and _small_operation(driver) not in (0, _OUT_OF_MEMORY), settled)
     finally:
         driver.cuCtxPopCurrent_v2(ctypes.byref(context))
         driver.cuDevicePrimaryCtxRelease_v2(device)
 
 
-def _settle(driver: Any) -> int:
+def _settle(driver: Any) -> tuple[int, bool]:
     threads = [path for path in glob.glob("/proc/self/task/*") if _read(f"{path}/comm").strip() == EVENT_THREAD]
     started = last_work = time.monotonic()
     spent = _nanoseconds(threads)
-    while time.monotonic() < min(last_work + _QUIET_S, started + _SETTLE_LIMIT_S):
+    while time.monotonic() < last_work + _QUIET_S:
+        if time.monotonic() > started + SETTLE_LIMIT_S:
+            return 0, False
         time.sleep(0.01)
         if error := driver.cuCtxSynchronize():
-            return int(error)
+            return int(error), True
         before, spent = spent, _nanoseconds(threads)
         if spent - before > _AT_WORK_NS or any(map(_is_occupied, threads)):
             last_work = time.monotonic()
-    return 0
+    return 0, True
 
 
 def _is_occupied(thread: str) -> bool:
@@ -118,9 +126,9 @@ def _small_operation(driver: Any) -> int:
     return error
 
 
-def _bounded_check(driver: Any, device: int) -> tuple[int, bool] | None:
+def _bounded_check(driver: Any, device: int) -> Checked | None:
     # Python 3.12 starts no thread once it has begun to exit, so the thread is libc's.
-    results: list[tuple[int, bool]] = []
+    results: list[Checked] = []
 
     def work(_: Any) -> None:
         results.append(check(driver, device))

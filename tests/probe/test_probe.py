@@ -70,6 +70,24 @@ def test_a_fault_is_awaited_while_the_drivers_event_thread_waits_on_a_lock(stand
     assert finished.result["outcome"] == "illegal-access"
 
 
+def test_an_event_thread_that_never_rests_is_noted(stand_in_driver):
+    code = """
+        import ctypes, hashlib, stand_in_gpu, sys, threading
+        def work():
+            ctypes.CDLL(None).prctl(15, b"cuda-EvtHandlr")
+            named.set()
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 10**9)
+        stand_in_gpu.use()
+        sys.modules["_gpudoctor_probe.closing"].SETTLE_LIMIT_S = 0.3
+        named = threading.Event()
+        threading.Thread(target=work, daemon=True).start()
+        named.wait()
+    """
+    result = run_code(textwrap.dedent(code)).result
+    assert result["outcome"] == "ok" and "a last fault may be unseen" in result["notes"][0]
+    assert run_code("import stand_in_gpu; stand_in_gpu.use()").result["notes"] == []
+
+
 def test_sticky_is_measured(stand_in_driver):
     assert run_code("import stand_in_gpu; stand_in_gpu.use(); 1 / 0").result["sticky"] is False
     assert run_code(FAULT.format("999")).result["outcome"] == "context-corruption"
