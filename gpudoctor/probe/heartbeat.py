@@ -12,11 +12,11 @@ import ctypes
 import json
 import os
 import sys
-from time import sleep  # bound now: gevent and the like replace it later
 from types import FrameType
 from typing import Any
 
 from .events import FOLDER_VARIABLE, emit, open_private, own_file
+from .threads import OtherThreads
 
 INTERVAL_S = 0.2
 _STDLIB = os.path.dirname(os.__file__) + os.sep
@@ -26,7 +26,6 @@ _POLLING_CALLS = frozenset({"query", "is_completed", "poll", "is_alive"})
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _CLAIM_VARIABLE = "GPUDOCTOR_RANK_CLAIMED"
 _SEMAPHORE_BYTES = 64
-_MOST_THREADS = 16
 
 _process_groups: Any = None
 _hides_fork_warning = False
@@ -76,7 +75,6 @@ class _Heartbeat:
         self._beat_file = own_file("beat")
         self._state_file = own_file("state")
         self._state: dict[str, Any] = {}
-        self._switches: list[bytes] = []
         self._rank = rank
         self._may_join = not _has_joined()  # a fork inherits its parent's group
         # The pending call is libc's sem_post. A Python callback would swallow a KeyboardInterrupt raised inside it.
@@ -85,6 +83,7 @@ class _Heartbeat:
         self._libc.calloc.restype = ctypes.c_void_p
         self._answer = ctypes.c_void_p(self._libc.calloc(1, _SEMAPHORE_BYTES))
         self._libc.sem_init(self._answer, 0, 1)
+        self._others = OtherThreads(self._libc)
 
     def run(self) -> None:
         asked = True
@@ -96,20 +95,21 @@ class _Heartbeat:
                 self._report(answered)
             if self.first_report.locked():
                 self.first_report.release()
-            sleep(INTERVAL_S)
+            self._others.rest(INTERVAL_S)
 
     def _report(self, answered: bool) -> None:
-        state, awaited = self._look()
-        switches, self._switches = self._switches, _voluntary_switches(awaited)
-        if answered or switches != self._switches:
+        state, active, awaited = self._look()
+        if answered:
+            self._others.forget()
+        if answered or self._others.progressed(active, awaited):
             os.utime(self._beat_file)
         if state != self._state:
             with open(self._state_file, "w", encoding="ascii", opener=open_private) as file:
                 json.dump(state, file)
             self._state = state
 
-    def _look(self) -> tuple[dict[str, Any], list[int]]:
-        """The main thread's state, and the threads that it may be waiting for."""
+    def _look(self) -> tuple[dict[str, Any], set[int], bool]:
+        """The main thread's state, the other threads that wait for none, and whether it may be waiting for them."""
         rank = self._joined_rank()
         # No I/O happens from here on: holding a frame across it would keep the program's tensors alive.
         frames = sys._current_frames()
@@ -122,28 +122,14 @@ class _Heartbeat:
             "polls": _polls(main),
             "rank": rank,
         }
-        # Other threads count only while the main thread waits for them, or a logger's thread would hide every hang.
-        if not file.startswith(_WAITS_FOR_THREAD):
-            return state, []
-        return state, [
-            ident for ident, top in frames.items() if not top.f_code.co_filename.startswith(_WAITS_FOR_THREAD)
-        ]
+        active = {ident for ident, top in frames.items() if not top.f_code.co_filename.startswith(_WAITS_FOR_THREAD)}
+        return state, active, file.startswith(_WAITS_FOR_THREAD)
 
     def _joined_rank(self) -> int | None:
         if self._may_join and _has_joined():
             self._may_join, self._rank = False, _process_groups.get_rank()
             emit("joined", rank=self._rank, world_size=_process_groups.get_world_size())
         return self._rank
-
-
-def _voluntary_switches(idents: list[int]) -> list[bytes]:
-    """A thread that runs bytecode gave up the GIL for this look, and so switched. One that is stuck did not."""
-    counts: list[bytes] = []
-    threads = sys.modules["threading"].enumerate() if idents else []
-    for thread in [thread for thread in threads if thread.ident in idents][:_MOST_THREADS]:
-        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread.native_id}/status", "rb") as status:
-            counts += [line for line in status if line.startswith(b"voluntary_ctxt_switches")]
-    return counts
 
 
 def _has_joined() -> bool:

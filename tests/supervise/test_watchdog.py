@@ -13,14 +13,26 @@ SLEEPER = "[sys.executable, '-c', 'import time\\ntime.sleep(100)']"
 LAUNCH = f"child = subprocess.Popen({SLEEPER})\n"
 POLL = "lambda: [time.sleep(0.05) for _ in range(2000)]"
 MONITOR = "lambda: [(subprocess.run(['sleep', '0.3']), time.sleep(2)) for _ in range(50)]"
-PRELUDE = "import ctypes, multiprocessing, subprocess, sys, threading, time\n"
+PRELUDE = "import ctypes, hashlib, multiprocessing, queue, subprocess, sys, threading, time\n"
 COMPUTE = "def compute():\n    end = time.monotonic() + 4\n    while time.monotonic() < end: sum(range(1000))\n"
+# It gives up the GIL and never sleeps, as a synchronize does.
+NATIVE = "hashlib.pbkdf2_hmac('sha256', b'', b'', {})"
+COMPUTE_NATIVELY = COMPUTE.replace("sum(range(1000))", NATIVE.format(100_000))
+IN_THREAD = "thread = threading.Thread(target={}); thread.start(); thread.join()"
 STUCK = {
     "sleep": "time.sleep(100)",
     "a lock": "lock = threading.Lock(); lock.acquire(); lock.acquire()",
     "a native call that holds the GIL": "ctypes.PyDLL(None).sleep(100)",
     "beside a polling thread": f"threading.Thread(target={POLL}).start(); time.sleep(100)",
-    "in a thread": "thread = threading.Thread(target=lambda: time.sleep(100)); thread.start(); thread.join()",
+    "in a thread": IN_THREAD.format("lambda: time.sleep(100)"),
+    "spinning natively in a thread": IN_THREAD.format("lambda: " + NATIVE.format(10**9)),
+    "beside a native spinner and a polling thread": (
+        f"threading.Thread(target=lambda: {NATIVE.format(10**9)}).start(); "
+        f"threading.Thread(target={POLL}).start(); time.sleep(100)"
+    ),
+    "spinning natively beside a computing thread": (
+        f"threading.Thread(target=lambda: [x for x in range(10**10) if x < 0]).start(); {NATIVE.format(10**9)}"
+    ),
     "under a polling launcher": LAUNCH + "while child.poll() is None: time.sleep(0.05)",
     "under a spinning launcher": LAUNCH + "while child.poll() is None: pass",
     "under a chatty launcher": LAUNCH + "while child.poll() is None: print('.'); time.sleep(0.1)",
@@ -31,7 +43,18 @@ STUCK = {
 HEALTHY = {
     "silent Python": COMPUTE + "compute()",
     "short native calls": "for _ in range(40): time.sleep(0.1)",
-    "in a thread": COMPUTE + "thread = threading.Thread(target=compute); thread.start(); thread.join()",
+    "in a thread": COMPUTE + IN_THREAD.format("compute"),
+    "short native calls in a thread": COMPUTE_NATIVELY + IN_THREAD.format("compute"),
+    "short native calls under asyncio": COMPUTE_NATIVELY + "import asyncio; asyncio.run(asyncio.to_thread(compute))",
+    "in 32 threads": COMPUTE + "import multiprocessing.pool as p; p.ThreadPool(32).starmap(compute, [()] * 32)",
+    "in a thread behind 100 that sleep": (
+        COMPUTE
+        + "for _ in range(100): threading.Thread(target=lambda: time.sleep(100), daemon=True).start()\n"
+        + IN_THREAD.format("compute")
+    ),
+    "in a thread that is awaited in native code": (
+        COMPUTE + "done = queue.SimpleQueue(); threading.Thread(target=lambda: done.put(compute())).start(); done.get()"
+    ),
     "beside an idle pool": COMPUTE + "with multiprocessing.get_context('fork').Pool(2): compute()",
     "beside a fork server's idle pool": COMPUTE + "with multiprocessing.get_context('forkserver').Pool(2): compute()",
     "in a child": f"subprocess.run([sys.executable, '-c', {PRELUDE + COMPUTE + 'compute()'!r}])",
@@ -94,6 +117,8 @@ def test_a_tool_that_moves_data_is_not_stuck_and_masks_nothing(script, outcome):
 
 def test_a_timeout_is_a_hang_only_without_progress():
     assert run_code("import time\nwhile True: time.sleep(0.05)", "--timeout", "3").result["outcome"] == "timeout"
+    polls = "import time\nwhile open('/proc/uptime').read(): time.sleep(0.05)"
+    assert run_python("--stall", "1.5", "--timeout", "3", args=["-I", "-c", polls]).result["outcome"] == "timeout"
     assert run_code("import time; time.sleep(100)", "--timeout", "4").result["outcome"] == "hang"
     assert doctor("run", "--json", "--stall", "1", "--", "sleep", "100").result["outcome"] == "hang"
 
