@@ -29,6 +29,10 @@ class _Reading(NamedTuple):
     switches: int
     seconds: float
 
+    def moved_since(self, before: _Reading, counted: bool) -> bool:
+        """gVisor counts no switches. Processor time stands in there, so a thread that spins is not found out."""
+        return self.switches != before.switches if counted else self.seconds != before.seconds
+
 
 _UNBORN = _Reading(runs=False, switches=-1, seconds=0.0)
 
@@ -69,13 +73,14 @@ class OtherThreads:
             return False
         readings = {thread: reading for thread in threads if (reading := self._read(thread))}
         pairs = [(self._baseline.get(each, _UNBORN), now) for each, now in readings.items() if threads[each] in active]
-        spent = [now.seconds - before.seconds for before, now in pairs if now.switches != before.switches]
+        counted = main.switches > 0
+        spent = [now.seconds - before.seconds for before, now in pairs if now.moved_since(before, counted)]
         elapsed = monotonic() - self._since
         found = bool(self._baseline and spent) and (awaited or sum(spent) >= _COMPUTING_SHARE * elapsed)
         if found or not self._baseline:
             self._baseline, self._since = readings, monotonic()
         elif elapsed > _IN_DOUBT_AFTER_S:
-            self._in_doubt = any(now.runs and now.switches == before.switches for before, now in pairs)
+            self._in_doubt = any(now.runs and not now.moved_since(before, counted) for before, now in pairs)
         return found
 
     def _read(self, thread: int) -> _Reading | None:

@@ -133,6 +133,12 @@ def test_a_spinning_kernel_is_a_hang(name):
     assert result["hang"]["processes"][0]["at"]["function"] == name
 
 
+@pytest.mark.alone
+def test_a_thread_that_waits_for_a_spinning_kernel_is_no_progress():
+    result = fault("spin_in_a_thread", "--stall", "3")
+    assert (result["outcome"], result["kernel"]["name"]) == ("hang", "wait_for_flag")
+
+
 @needs_sanitizer
 @pytest.mark.alone
 def test_the_sanitizers_idle_launchers_are_no_hang():

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
@@ -185,6 +186,11 @@ def spin_in_a_loop():
     while not done.query():
         time.sleep(0.01)
     return flag
+
+
+def spin_in_a_thread():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(spin).result()
 
 
 def busy():
