@@ -20,7 +20,7 @@ _MOST_THREADS = 256
 _COMPUTING_SHARE = 0.2
 _IN_DOUBT_AFTER_S = 0.5
 _HOLD_US = 2000
-_STATUS = re.compile(rb"\nState:\s+(\w).*\nvoluntary_ctxt_switches:\s+(\d+)", re.DOTALL)
+_STATUS = re.compile(rb"\nState:\s+(\w)(?:.*\nvoluntary_ctxt_switches:\s+(\d+))?", re.DOTALL)
 _STATUS_BYTES = 1 << 14
 
 
@@ -91,7 +91,7 @@ class OtherThreads:
         self._libc.close(descriptor)
         if match := _STATUS.search(self._buffer.raw[: max(size, 0)]):
             with contextlib.suppress(OSError):
-                return _Reading(match[1] == b"R", int(match[2]), clock_gettime(_processor_clock(thread)))
+                return _Reading(match[1] == b"R", int(match[2] or 0), clock_gettime(_processor_clock(thread)))
         return None
 
 

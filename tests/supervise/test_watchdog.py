@@ -47,7 +47,7 @@ HEALTHY = {
     "short native calls in a thread": COMPUTE_NATIVELY + IN_THREAD.format("compute"),
     "short native calls under asyncio": COMPUTE_NATIVELY + "import asyncio; asyncio.run(asyncio.to_thread(compute))",
     "in a thread, on a kernel that counts no switches": (
-        "import re; sys.modules['_gpudoctor_probe.threads']._STATUS = re.compile(rb'(?s)State:.(.).*?(0)')\n"
+        "import re; sys.modules['_gpudoctor_probe.threads']._STATUS = re.compile(rb'State:.(.)(absent)?')\n"
         + (COMPUTE + IN_THREAD.format("compute"))
     ),
     "in 32 threads": COMPUTE + "import multiprocessing.pool as p; p.ThreadPool(32).starmap(compute, [()] * 32)",
