@@ -152,6 +152,19 @@ def bisect(repeats):
     show(work, seconds(runs["forked"]), seconds(runs["serial"]), "s")
 
 
+def cases(repeats):
+    """The times that tests/gpu does not judge, and what the cases give with no guard pages."""
+    for run in in_turns({"all": [*DOCTOR, "run", "all", "--json"]}, repeats)["all"]:
+        results = json.loads(run.stdout)["results"]
+        hangs = {each["name"]: each["seconds"] for each in results if each["outcome"] == "hang"}
+        print(f"run all: {len(results)} cases in {run.seconds:.0f} s; the seconds of each hang: {hangs}", flush=True)
+    [run] = in_turns({"bisect": [*DOCTOR, "bisect", "--seqs", "--json"]}, 1)["bisect"]
+    print(f"bisect --seqs: {json.loads(run.stdout)['smallest']} in {run.seconds:.0f} s", flush=True)
+    unguarded = timed([*DOCTOR, "run", "thd-sink", "scan-overflow", "rope-offset", "--no-guard", "--json"])
+    for each in json.loads(unguarded.stdout)["results"]:
+        print(f"{each['name']} with --no-guard: {each['outcome']}", flush=True)
+
+
 def dump(repeats):
     """One of a few blocks, and one of a full GPU."""
     for program, kernel in (([*FAULTS, "wrapped"], BUGS["wrapped"]), (FULL_GPU_FAULT, "vectorized_elementwise_kernel")):
@@ -224,7 +237,7 @@ def detection(repeats):
 
 SECTIONS = {
     function.__name__: function
-    for function in (steps, whole_command, memcheck, bisect, dump, start_up, env, suite, detection)
+    for function in (steps, whole_command, memcheck, bisect, cases, dump, start_up, env, suite, detection)
 }
 
 if __name__ == "__main__":
