@@ -10,11 +10,13 @@ from gpudoctor.evidence.saved_search import Sought
 from gpudoctor.shrink.space import Point, Result
 from gpudoctor.supervise.supervisor import Supervisor
 from gpudoctor.supervise.targets import Target
-from gpudoctor.supervise.trial_pool import FROM_LOAD, Trial, run_together
+from gpudoctor.supervise.trial_pool import FROM_LOAD, Trial, run_series, run_together
 
 # How programs reject an input, which no neighbour can have caused. Status 2 is argparse's.
 _REJECTIONS = ("ValueError", "AssertionError", "NotImplementedError")
 _USAGE_ERROR = 2
+# The driver makes and ends contexts one after another, and takes this long for each on an H100.
+_CONTEXT_S = 0.2
 
 
 class InputTrials:
@@ -25,6 +27,7 @@ class InputTrials:
         self._supervisor = supervisor
         self._target_for = target_for
         self._settings = settings
+        self._seconds: list[float] = []
 
     def __call__(self, points: Sequence[Point]) -> list[Result]:
         diagnoses = self.diagnose(points, self.sought.width)
@@ -38,14 +41,14 @@ class InputTrials:
 
     def diagnose(self, points: Sequence[Point], width: int) -> list[Diagnosis]:
         """An input passes only if it does so with the guard on each side."""
-        first, *others = self.sought.sides or (None,)
-        at_once = others if len(points) * (1 + len(others)) <= width else []
-        found = self._run([(point, side) for side in (first, *at_once) for point in points], width)
-        diagnoses = [_first_failure(found[index :: len(points)]) for index in range(len(points))]
-        for side in [side for side in others if side not in at_once]:
-            passed = [index for index, each in enumerate(diagnoses) if each.outcome is Outcome.OK]
-            for index, each in zip(passed, self._run([(points[i], side) for i in passed], width), strict=True):
-                diagnoses[index] = each
+        sides = self.sought.sides or (None,)
+        series = [[self._trial(point, side) for side in sides] for point in points]
+        if self._pays_to_run_sides_at_once(len(points), len(sides), width):
+            found = run_together(self._supervisor, [trial for trials in series for trial in trials], width)
+            diagnoses = [_first_failure(found[at : at + len(sides)]) for at in range(0, len(found), len(sides))]
+        else:
+            diagnoses = run_series(self._supervisor, series, width)
+        self._seconds += [each.seconds for each in diagnoses if each.seconds is not None]
         return diagnoses
 
     def is_same(self, diagnosis: Diagnosis) -> bool:
@@ -54,8 +57,9 @@ class InputTrials:
             return diagnosis.outcome is sought.outcome and kernel_name(diagnosis) == sought.kernel
         return diagnosis.signature == (sought.outcome, sought.cuda_error, sought.exception)
 
-    def _run(self, wanted: Sequence[tuple[Point, Side | None]], width: int) -> list[Diagnosis]:
-        return run_together(self._supervisor, [self._trial(point, side) for point, side in wanted], width)
+    def _pays_to_run_sides_at_once(self, points: int, sides: int, width: int) -> bool:
+        """That saves a trial's time if an input passes, and wastes a context on each one that fails."""
+        return points * sides <= width and points * sides * _CONTEXT_S < min(self._seconds, default=0.0)
 
     def _trial(self, point: Point, side: Side | None) -> Trial:
         sought, target = self.sought, self._target_for(point)

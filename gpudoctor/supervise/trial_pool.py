@@ -36,14 +36,23 @@ def run_unseen(supervisor: Supervisor, target: Target, settings: Settings, compa
 
 
 def run_together(supervisor: Supervisor, trials: Sequence[Trial], width: int) -> list[Diagnosis]:
-    company = min(width, len(trials))
+    return run_series(supervisor, [[trial] for trial in trials], width)
 
-    def run(trial: Trial) -> Diagnosis:
-        supervisor.signals.raise_if_received()
-        return diagnose(run_unseen(supervisor, *trial, company))
+
+def run_series(supervisor: Supervisor, series: Sequence[Sequence[Trial]], width: int) -> list[Diagnosis]:
+    """Side by side, each series runs until a trial is not OK. Gives the diagnosis of each one's last trial."""
+    company = min(width, len(series))
+
+    def run(trials: Sequence[Trial]) -> Diagnosis:
+        for trial in trials:
+            supervisor.signals.raise_if_received()
+            diagnosis = diagnose(run_unseen(supervisor, *trial, company))
+            if diagnosis.outcome is not Outcome.OK:
+                break
+        return diagnosis
 
     with supervisor.signals.deferred(), ThreadPoolExecutor(max(company, 1)) as pool:
-        diagnoses = list(pool.map(run, trials))
+        diagnoses = list(pool.map(run, series))
     supervisor.signals.raise_if_received()
     return diagnoses
 
