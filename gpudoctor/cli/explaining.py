@@ -21,7 +21,7 @@ from gpudoctor.errors import DoctorError
 from gpudoctor.evidence.inputs import STANDARD_INPUT, Lone, read_input
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Attempt
-from gpudoctor.evidence.run_folders import Saved
+from gpudoctor.evidence.run_folders import Saved, last_attempt
 from gpudoctor.evidence.saved_run import saved_log
 from gpudoctor.report import terminal
 from gpudoctor.report.as_json import results_document
@@ -106,7 +106,7 @@ def _lone_result(name: str, lone: Lone) -> Result:
 
 
 def _unsaved_result(folder: Path) -> Result:
-    log = saved_log(max(folder.glob("[0-9]*-*"), key=lambda attempt: attempt.lstat().st_mtime))
+    log = saved_log(last_attempt(folder))
     result = _lone_result(str(folder), Lone(Attempt(log=log, notes=(_NEVER_SAVED,))))
     return (
         result if result.diagnosis.failed else _refusal(str(folder), DoctorError(_NEVER_SAVED, "It shows no failure."))

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpudoctor.diagnose.nodes import group_nodes, is_missing_node
 from gpudoctor.errors import DoctorError
 from gpudoctor.evidence.run import Run
-from gpudoctor.evidence.run_folders import Saved, Unsaved, read_folder, read_with_neighbours
+from gpudoctor.evidence.run_folders import Saved, Unsaved, read_folder, read_with_neighbours, start_by_name
 from gpudoctor.evidence.saved_run import RUN_FILE, read_json
 from gpudoctor.supervise import store
 
@@ -32,8 +32,7 @@ def jobs_in(saved: Saved) -> list[Job]:
     jobs = []
     for folders in group_nodes(saved.runs):
         runs = {folder: saved.runs[folder] for folder in folders}
-        beside = [each for each in saved.unsaved if _kind(each.folder) in map(_kind, folders)]
-        jobs.append(Job(runs, tuple(each for each in beside if is_missing_node(each.started, list(runs.values())))))
+        jobs.append(Job(runs, tuple(each for each in saved.unsaved if _is_node_of(each, runs))))
     return jobs
 
 
@@ -70,6 +69,15 @@ def named_folder(name: str) -> Path:
         if name == _name_of(folder) or _name_of(folder).startswith(f"{name}/"):
             return folder
     raise DoctorError(f"There is no saved run {name!r}.", f"Name a run's folder, such as one in {store.runs_folder()}.")
+
+
+def _is_node_of(unsaved: Unsaved, runs: dict[Path, Run]) -> bool:
+    """Either sign of its start will do: a copy changes the files' times, and a node's own time zone the name."""
+    alike = next((folder for folder in runs if _kind(folder) == _kind(unsaved.folder)), None)
+    if alike is None:
+        return False
+    starts = (unsaved.started, start_by_name(unsaved.folder, alike, runs[alike]))
+    return any(start is not None and is_missing_node(start, list(runs.values())) for start in starts)
 
 
 def _kind(folder: Path) -> tuple[Path, str]:

@@ -1,6 +1,9 @@
 """Reads a folder that holds one run, one attempt of a run, or the runs that many nodes saved side by side."""
 
+import calendar
 import contextlib
+import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,13 +13,15 @@ from gpudoctor.evidence import saved_run
 from gpudoctor.evidence.run import Run
 from gpudoctor.evidence.saved_run import LOG_FILE, RUN_FILE
 
+_TIME_ZONE_STEP_S = 15 * 60
+
 
 @dataclass(frozen=True)
 class Unsaved:
     """A run that began and has no `run.json`: it still goes on, or its supervisor was killed."""
 
     folder: Path
-    started: float
+    started: float  # by the times of its files, which a copy or an archive may have changed
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,11 @@ def read_with_neighbours(folder: Path) -> Saved:
         return Saved({folder: run})
     beside = []
     with contextlib.suppress(OSError):
-        beside = [each for each in sorted(folder.parent.iterdir()) if each.lstat().st_mtime >= run.started - 60]
+        beside = [
+            each
+            for each in sorted(folder.parent.iterdir())
+            if max(each.lstat().st_mtime, start_by_name(each, folder, run) or 0.0) >= run.started - 60
+        ]
     others = read_runs(each for each in beside if each != folder)
     return Saved({folder: run, **others.runs}, others.unsaved)
 
@@ -66,6 +75,21 @@ def read_runs(folders: Iterable[Path]) -> Saved:
         except OSError as error:
             unreadable[folder] = DoctorError(f"It cannot be read: {error.strerror}.", "Check its permissions.")
     return Saved(runs, tuple(unsaved), unreadable)
+
+
+def start_by_name(folder: Path, neighbour: Path, its_run: Run) -> float | None:
+    """The end of the second that a folder's name gives. That is local time, so a saved neighbour tells the zone."""
+    try:
+        own, other = (calendar.timegm(time.strptime(each.name[:15], "%Y%m%d-%H%M%S")) for each in (folder, neighbour))
+        return own + 1 - round((other - its_run.started) / _TIME_ZONE_STEP_S) * _TIME_ZONE_STEP_S
+    except (ValueError, OverflowError):
+        return None
+
+
+def last_attempt(folder: Path) -> Path:
+    """Of a run that was never saved. An attempt's folder is named by its number and its settings."""
+    numbered = {int(number[1]): each for each in folder.iterdir() if (number := re.match(r"([0-9]+)-", each.name))}
+    return numbered[max(numbered)]
 
 
 def _unsaved(folder: Path) -> Unsaved | None:
