@@ -19,10 +19,10 @@ from gpudoctor.diagnose.nodes import result_of_job
 from gpudoctor.diagnose.result import Result
 from gpudoctor.errors import DoctorError
 from gpudoctor.evidence.inputs import STANDARD_INPUT, Lone, read_input
+from gpudoctor.evidence.log_events import Log
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Attempt
-from gpudoctor.evidence.run_folders import Saved, last_attempt
-from gpudoctor.evidence.saved_run import saved_log
+from gpudoctor.evidence.run_folders import Saved, last_log
 from gpudoctor.report import terminal
 from gpudoctor.report.as_json import results_document
 from gpudoctor.report.text import one_line
@@ -63,10 +63,8 @@ def _explain(names: Sequence[str]) -> list[Result]:
             results.append(_refusal(name, evidence))
         elif isinstance(evidence, Lone):
             results.append(_lone_result(name, evidence))
-        elif evidence.is_copy:
-            results += [_job_result(job, is_kept=False) for job in jobs_in(evidence)]
         else:
-            results += _folder_results(evidence, jobs)
+            results += _folder_results(Path(_title(name)), evidence, jobs_in(evidence) if evidence.is_copy else jobs)
     return results
 
 
@@ -77,16 +75,17 @@ def _read(name: str) -> Lone | Saved | DoctorError:
         return error
 
 
-def _folder_results(saved: Saved, jobs: Sequence[Job]) -> Iterator[Result]:
+def _folder_results(source: Path, saved: Saved, jobs: Sequence[Job]) -> Iterator[Result]:
+    """A zip's folders are relative, and so are named as parts of `source`."""
     for job in jobs:
         if (folder := next(iter(job.runs))) in saved.runs:
             # One run may be named twice, by two of its attempts.
-            yield _job_result(replace(job, runs={**job.runs, folder: saved.runs[folder]}))
+            yield _job_result(replace(job, runs={**job.runs, folder: saved.runs[folder]}), is_kept=not saved.is_copy)
     for began in saved.unsaved:
         if not any(began in job.missing for job in jobs):
-            yield _unsaved_result(began.folder)
+            yield _unsaved_result(str(source / began.folder), began.log if saved.is_copy else last_log(began.folder))
     for folder, error in saved.unreadable.items():
-        yield _refusal(str(folder), error)
+        yield _refusal(str(source / folder), error)
 
 
 def _job_result(job: Job, is_kept: bool = True) -> Result:
@@ -105,12 +104,9 @@ def _lone_result(name: str, lone: Lone) -> Result:
     return Result(_title(name), diagnosis, next_step(diagnosis, None), is_text=lone.is_text)
 
 
-def _unsaved_result(folder: Path) -> Result:
-    log = saved_log(last_attempt(folder))
-    result = _lone_result(str(folder), Lone(Attempt(log=log, notes=(_NEVER_SAVED,))))
-    return (
-        result if result.diagnosis.failed else _refusal(str(folder), DoctorError(_NEVER_SAVED, "It shows no failure."))
-    )
+def _unsaved_result(name: str, log: Log | None) -> Result:
+    result = _lone_result(name, Lone(Attempt(log=log, notes=(_NEVER_SAVED,))))
+    return result if result.diagnosis.failed else _refusal(name, DoctorError(_NEVER_SAVED, "It shows no failure."))
 
 
 def _refusal(name: str, error: DoctorError) -> Result:

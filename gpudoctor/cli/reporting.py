@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -65,9 +66,9 @@ def _check_options(bundle: Path | None, include_dumps: bool, out: Path | None) -
 
 
 def _issue(job: Job, folder: Path, sharer: Sharer) -> Issue:
-    nodes = [sharer.run(place, run) for place, run in job.runs.items()]
-    unsaved = [sharer.text(name) for name in job.missing_names]
-    result = result_of_job([node.run for node in nodes], unsaved, None) if nodes else None
+    missing = tuple(job.missing_names)
+    nodes = [sharer.run(place, replace(run, missing_nodes=missing)) for place, run in job.runs.items()]
+    result = result_of_job([node.run for node in nodes], nodes[0].run.missing_nodes, None) if nodes else None
     run = next(iter(job.runs.values()), None)
     search = _search(folder / BISECT_FILE, sharer)
     if result is None and search is None:

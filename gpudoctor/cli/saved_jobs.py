@@ -24,7 +24,8 @@ class Job:
 
     @property
     def missing_names(self) -> list[str]:
-        return [each.folder.name for each in self.missing]
+        recorded = max((run.missing_nodes for run in self.runs.values()), key=len, default=())
+        return [each.folder.name for each in self.missing] or list(recorded)
 
 
 def jobs_in(saved: Saved) -> list[Job]:

@@ -185,3 +185,4 @@ class Run:
     python: str | None = None  # the interpreter that ran it, where that is known
     versions: dict[str, str] = field(default_factory=dict)
     secret_fingerprints: tuple[str, ...] = ()
+    missing_nodes: tuple[str, ...] = ()  # in a bundle: the folders of its job's unsaved nodes, which stay behind

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from gpudoctor.errors import DoctorError
 from gpudoctor.evidence import saved_run
+from gpudoctor.evidence.log_events import Log
 from gpudoctor.evidence.run import Run
-from gpudoctor.evidence.saved_run import LOG_FILE, RUN_FILE
+from gpudoctor.evidence.saved_run import FOLDER_TIME, LOG_FILE, RUN_FILE
 
+FIRST_LOG = f"1-*/{LOG_FILE}"  # every run that began has one
 _TIME_ZONE_STEP_S = 15 * 60
 
 
@@ -22,6 +24,7 @@ class Unsaved:
 
     folder: Path
     started: float  # by the times of its files, which a copy or an archive may have changed
+    log: Log | None = None  # read already where the folder is a zip's, and cannot be opened later
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Saved:
     runs: dict[Path, Run]
     unsaved: tuple[Unsaved, ...] = ()
     unreadable: dict[Path, DoctorError] = field(default_factory=dict)
-    is_copy: bool = False  # unpacked from a bundle or a pipe, into folders that are gone
+    is_copy: bool = False  # from a zip or a pipe: its folders are only names, and must not be opened
 
 
 def read_folder(folder: Path) -> Saved:
@@ -80,19 +83,19 @@ def read_runs(folders: Iterable[Path]) -> Saved:
 def start_by_name(folder: Path, neighbour: Path, its_run: Run) -> float | None:
     """The end of the second that a folder's name gives. That is local time, so a saved neighbour tells the zone."""
     try:
-        own, other = (calendar.timegm(time.strptime(each.name[:15], "%Y%m%d-%H%M%S")) for each in (folder, neighbour))
+        own, other = (calendar.timegm(time.strptime(each.name[:15], FOLDER_TIME)) for each in (folder, neighbour))
         return own + 1 - round((other - its_run.started) / _TIME_ZONE_STEP_S) * _TIME_ZONE_STEP_S
     except (ValueError, OverflowError):
         return None
 
 
-def last_attempt(folder: Path) -> Path:
+def last_log(folder: Path) -> Log | None:
     """Of a run that was never saved. An attempt's folder is named by its number and its settings."""
     numbered = {int(number[1]): each for each in folder.iterdir() if (number := re.match(r"([0-9]+)-", each.name))}
-    return numbered[max(numbered)]
+    return saved_run.saved_log(numbered[max(numbered)])
 
 
 def _unsaved(folder: Path) -> Unsaved | None:
-    if not any(folder.glob(f"1-*/{LOG_FILE}")):
+    if not any(folder.glob(FIRST_LOG)):
         return None
     return Unsaved(folder, min(each.lstat().st_mtime for each in folder.iterdir()))

@@ -14,6 +14,7 @@ from gpudoctor.evidence.log_events import Log
 from gpudoctor.evidence.run import Run
 
 FORMAT = 1
+FOLDER_TIME = "%Y%m%d-%H%M%S"  # a folder's name begins with it, in local time
 RUN_FILE = "run.json"
 LOG_FILE = "output.log"
 DUMP_FOLDER = "dumps"

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from gpudoctor.errors import DoctorError
-from gpudoctor.evidence.saved_run import RUN_FILE
+from gpudoctor.evidence.saved_run import FOLDER_TIME, RUN_FILE
 
 FOLDER_VARIABLE = "GPUDOCTOR_RUNS"
 KEPT_BYTES = 2 << 30
@@ -47,7 +47,7 @@ def new_folder(name: str, out: Path | None) -> Path:
     label = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40]
     try:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=f"{time.strftime(FOLDER_TIME)}-{label}-", dir=parent))
         if out is None:
             (folder / _PRUNABLE_FILE).touch(0o600)
         (folder / _OWNER_FILE).touch(0o600)

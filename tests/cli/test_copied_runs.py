@@ -1,7 +1,10 @@
-"""A copy or an archive changes the times of a job's files, and must not change its diagnosis."""
+"""A job has the same diagnosis as a copy, a zip or a bundle, whatever becomes of the times of its files."""
 
+import json
 import os
+import shutil
 import time
+import zipfile
 
 import pytest
 from doctor import doctor
@@ -12,6 +15,7 @@ from gpudoctor.supervise import store
 
 JOB_S = 100
 DAY_S = 86400
+RAISED = 'Traceback (most recent call last):\n  File "train.py", line 1, in <module>\nKeyError: 0\n'
 
 
 def began(shared, *logs):
@@ -34,6 +38,25 @@ def healthy_node(shared, rank=0):
 def move_file_times(folder, seconds):
     for path in (folder, *folder.rglob("*")):
         os.utime(path, (path.stat().st_mtime + seconds,) * 2)
+
+
+def zip_of(folder):
+    return shutil.make_archive(str(folder), "zip", folder)
+
+
+def verdicts(path):
+    done = doctor("explain", "--json", path)
+    return done.status, [(result["outcome"], result["exception"]) for result in done.json["results"]]
+
+
+def misses_a_node(path):
+    done = doctor("explain", "--json", path)
+    return (done.status, done.result["outcome"]) == (2, None) and "A node is missing" in done.result["unable"]
+
+
+@pytest.fixture
+def shared(tmp_path):
+    return tmp_path / "shared"
 
 
 @pytest.fixture
@@ -85,7 +108,72 @@ def test_one_nodes_folder_leads_to_the_others_whatever_the_files_times(tmp_path)
 
 
 def test_an_unsaved_run_is_judged_by_its_last_attempt_whichever_was_copied_last(tmp_path):
-    raised = 'Traceback (most recent call last):\n  File "train.py", line 1, in <module>\nKeyError: 0\n'
-    folder = began(tmp_path, *["step 1\n"] * 9, raised)
+    folder = began(tmp_path, *["step 1\n"] * 9, RAISED)
     move_file_times(folder / "9-plain", DAY_S)
     assert doctor("explain", "--json", folder).result["exception"] == "KeyError"
+
+
+@pytest.mark.parametrize(("hours_east", "moved_s"), [(0, 0), (0, DAY_S), (5.75, -DAY_S)])
+def test_a_zip_misses_the_node_that_its_folder_misses(shared, clock, hours_east, moved_s):
+    clock(hours_east=hours_east)
+    healthy_node(shared)
+    killed = began(shared)
+    move_file_times(shared, moved_s)
+    done = doctor("explain", "--json", zip_of(shared))
+    assert (done.status, done.result["outcome"]) == (2, None)
+    assert "A node is missing" in done.result["unable"] and killed.name in done.result["unable"]
+
+
+def test_a_zip_misses_a_node_in_another_time_zone(shared, clock):
+    healthy_node(shared)
+    clock(hours_east=-11.5)
+    began(shared)
+    assert misses_a_node(zip_of(shared))
+
+
+def test_a_zip_has_the_results_of_its_folder(shared, clock):
+    clock()
+    healthy_node(shared)
+    for hours, log in enumerate([RAISED, "step 1\n"], 1):
+        clock(hours * 3600)
+        move_file_times(began(shared, "step 1\n", log), hours * 3600)
+    clock(DAY_S)
+    (healthy_node(shared) / saved_run.RUN_FILE).write_text("{")
+    expected = 2, [("ok", None), ("error", "KeyError"), (None, None), (None, None)]
+    assert verdicts(shared) == verdicts(zip_of(shared)) == expected
+
+
+@pytest.mark.parametrize("date", [(1980, 0, 0, 0, 0, 0), (2107, 15, 31, 31, 63, 62)])
+def test_a_zip_of_one_unsaved_run_is_judged_whatever_its_dates(tmp_path, date):
+    with zipfile.ZipFile(tmp_path / "run.zip", "w") as archive:
+        archive.writestr(zipfile.ZipInfo("1-plain/output.log", date), RAISED)
+    result = doctor("explain", "--json", tmp_path / "run.zip").result
+    assert (result["name"], result["exception"]) == (str(tmp_path / "run.zip"), "KeyError")
+
+
+@pytest.mark.parametrize("options", [[], ["--no-redact"]])
+def test_a_bundle_misses_the_node_that_its_folder_misses(tmp_path, shared, options):
+    healthy_node(shared)
+    killed, bundle, unpacked = began(shared), tmp_path / "bug.zip", tmp_path / "unpacked"
+    assert doctor("report", shared, "--bundle", bundle, *options).status == 0
+    shutil.unpack_archive(bundle, unpacked)
+    for path in (bundle, unpacked, unpacked / "run-1", unpacked / "run-1" / saved_run.RUN_FILE):
+        assert misses_a_node(path), path
+    assert "A node is missing" in doctor("report", unpacked).stdout
+    # A folder's name is made from the command, which may hold a secret.
+    assert (killed.name in (unpacked / "run-1" / saved_run.RUN_FILE).read_text()) == bool(options)
+
+
+def test_a_bundle_of_a_whole_job_is_ok(tmp_path, shared):
+    healthy_node(shared)
+    healthy_node(shared, rank=1)
+    doctor("report", shared, "--bundle", tmp_path / "bug.zip")
+    assert verdicts(tmp_path / "bug.zip") == (0, [("ok", None)])
+
+
+def test_a_run_that_lists_no_missing_nodes_opens(shared):
+    file = healthy_node(shared) / saved_run.RUN_FILE
+    saved = json.loads(file.read_text())
+    saved.pop("missing_nodes", None)
+    file.write_text(json.dumps(saved))
+    assert verdicts(zip_of(shared)) == (0, [("ok", None)])
