@@ -73,21 +73,23 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize("hours_east", [0, -8, 5.75])
 @pytest.mark.parametrize("moved_s", [0, DAY_S, -DAY_S])
-def test_a_node_that_never_saved_is_missed_whatever_the_files_times(tmp_path, clock, hours_east, moved_s):
+@pytest.mark.parametrize("pack", [str, zip_of], ids=["folder", "zip"])
+def test_a_node_that_never_saved_is_missed_whatever_the_files_times(shared, clock, hours_east, moved_s, pack):
     clock(hours_east=hours_east)
-    healthy_node(tmp_path)
-    killed = began(tmp_path)
-    move_file_times(tmp_path, moved_s)
-    done = doctor("explain", "--json", tmp_path)
+    healthy_node(shared)
+    killed = began(shared)
+    move_file_times(shared, moved_s)
+    done = doctor("explain", "--json", pack(shared))
     assert (done.status, done.result["outcome"]) == (2, None)
     assert "A node is missing" in done.result["unable"] and killed.name in done.result["unable"]
 
 
-def test_a_node_in_another_time_zone_is_missed_by_its_files_times(tmp_path, clock):
-    healthy_node(tmp_path)
+@pytest.mark.parametrize("pack", [str, zip_of], ids=["folder", "zip"])
+def test_a_node_in_another_time_zone_is_missed_by_its_files_times(shared, clock, pack):
+    healthy_node(shared)
     clock(hours_east=-11.5)
-    began(tmp_path)
-    assert "A node is missing" in doctor("explain", "--json", tmp_path).result["unable"]
+    began(shared)
+    assert misses_a_node(pack(shared))
 
 
 @pytest.mark.parametrize("later_s", [JOB_S + 0.01, 3600, -300])
@@ -111,24 +113,6 @@ def test_an_unsaved_run_is_judged_by_its_last_attempt_whichever_was_copied_last(
     folder = began(tmp_path, *["step 1\n"] * 9, RAISED)
     move_file_times(folder / "9-plain", DAY_S)
     assert doctor("explain", "--json", folder).result["exception"] == "KeyError"
-
-
-@pytest.mark.parametrize(("hours_east", "moved_s"), [(0, 0), (0, DAY_S), (5.75, -DAY_S)])
-def test_a_zip_misses_the_node_that_its_folder_misses(shared, clock, hours_east, moved_s):
-    clock(hours_east=hours_east)
-    healthy_node(shared)
-    killed = began(shared)
-    move_file_times(shared, moved_s)
-    done = doctor("explain", "--json", zip_of(shared))
-    assert (done.status, done.result["outcome"]) == (2, None)
-    assert "A node is missing" in done.result["unable"] and killed.name in done.result["unable"]
-
-
-def test_a_zip_misses_a_node_in_another_time_zone(shared, clock):
-    healthy_node(shared)
-    clock(hours_east=-11.5)
-    began(shared)
-    assert misses_a_node(zip_of(shared))
 
 
 def test_a_zip_has_the_results_of_its_folder(shared, clock):
