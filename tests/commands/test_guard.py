@@ -64,6 +64,7 @@ def test_the_drivers_allocations_lie_against_a_guard_and_go_when_they_are_freed(
     assert finished.result["checks"] == [{"name": "guard", "ran": True, "reason": None}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "free(values)", "os._exit(0)", "raise ValueError"])
 def test_a_write_within_the_alignment_is_found_with_its_kernel(guarded, program, ending):
     result = guarded(f"""
@@ -78,6 +79,25 @@ def test_a_write_within_the_alignment_is_found_with_its_kernel(guarded, program,
     assert (kernel["name"], kernel["inferred"], access["tensor"]["size"]) == ("face_areas", True, 6000)
     assert line_of(program, "# guilty") in [frame["line"] for frame in result["launched_at"]["stack"]]
     assert doctor("explain", "--json").result["access"] == access
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size, written", [(48, 64), (15480, 15488), (12, 64)])
+def test_flash_attentions_harmless_overrun_is_let_pass(guarded, size, written):
+    finished = guarded(f"""
+        from guarded_memory import allocate as tensor, free as free_tensor, library, mapped
+        launch(kernel("starts_the_recorder"), 0, 0)
+        for _ in range(3):
+            lse = tensor({size})
+            launch(kernel("_ZN13pytorch_flash32flash_fwd_splitkv_combine_kernelI"), 0, lse)
+            assert not faults(lse + {written} - 1)
+            ctypes.memset(lse, 0, {written})
+            free_tensor(lse)
+        assert faults(lse + {written})
+        library.guard_empty_cache()
+        assert mapped.value == 0
+    """)
+    assert finished.result["outcome"] == "ok", finished.stderr
 
 
 def test_two_kernels_that_had_the_tensor_are_both_suspects(guarded):
@@ -167,6 +187,7 @@ def test_cupy_is_made_to_ask_for_each_array_and_its_line_is_the_programs(guarded
     assert result["access"]["tensor"]["allocated_at"]["line"] == line_of(program, "# made here")
 
 
+@pytest.mark.slow
 def test_poison(guarded):
     code = "assert ctypes.string_at(allocate(8), 8) == b'\\xff\\x7f' * 4"
     assert (guarded(code, "--guard", "--poison").status, guarded(code).status) == (0, 1)

@@ -19,6 +19,7 @@ typedef struct {
     u64 (*allocate)(u64 size, void *stream);                 // 0 leaves it to the driver, as a size of 0 asks
     int (*release)(u64 address, void *stream, int *result);  // gives whether the memory was the guard's
     void (*before_launch)(u64 pointer, void *stream);
+    void (*allow_overrun)(u64 pointer);
     void (*admit_device)(void);
     void (*sharing_refused)(u64 address);
 } GuardLink;

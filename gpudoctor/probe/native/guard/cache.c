@@ -174,6 +174,29 @@ static void keep_within_budget(int device, u64 span) {
     if (budgets[device].trimmed > 2 * peak) budgets[device].extra += BUDGET_GROWTH, budgets[device].trimmed = 0;
 }
 
+// ---- Room for a kernel that is known to overrun ----
+
+static u32 slack_sites[256];
+static size_t slack_site_count;
+
+int has_slack(u32 site) {
+    for (size_t i = 0; i < slack_site_count; i++)
+        if (slack_sites[i] == site) return 1;
+    return 0;
+}
+
+// This tensor gets a page after it, and later ones from the same line are placed with room to spare.
+void give_slack(Block *block) {
+    const Row *row = block->row;
+    if (row->size % SLACK == 0) return;
+    if (!has_slack(row->site) && slack_site_count < COUNT_OF(slack_sites)) slack_sites[slack_site_count++] = row->site;
+    if (block->slab || row->address + ROUND_UP(row->size, SLACK) <= block->base + block->span) return;
+    int mode = enter_device(block->device);
+    block->watch = UNWATCHED;
+    grow_block(block);
+    leave_device(mode);
+}
+
 // ---- Tensors ----
 
 static void count_tensor(const Block *block, int sign) {
@@ -204,7 +227,7 @@ int allocate(Block **result, u64 size, u64 alignment, int device, void *stream, 
     review_held(device, stream);
     Pool *pool = stream == NO_STREAM ? NULL : capturing_pool(device, stream);
     u32 kind = bucket(mix(size) + site);
-    u64 padded = ROUND_UP(size, alignment);
+    u64 padded = ROUND_UP(size, alignment < SLACK && has_slack(site) ? SLACK : alignment);
     int has_pages = size > SMALL || is_capturing() || deserves_a_page(device, kind);
     u64 span = has_pages ? ROUND_UP(padded, PAGE) : slot_span(padded);
     Block *block = take_spare(span, size <= SMALL, device, stream, pool);

@@ -75,6 +75,15 @@ static void before_launch(u64 pointer, void *stream) {
     pthread_mutex_unlock(&lock);
 }
 
+// This one does, for a moment, since the kernel would otherwise fault.
+static void allow_overrun(u64 pointer) {
+    struct timespec deadline = {.tv_sec = time(NULL) + 2};
+    if (!is_started() || !(pointer >> 32) || pthread_mutex_timedlock(&lock, &deadline)) return;
+    Block *block = *find_live(pointer);
+    if (block) give_slack(block);
+    pthread_mutex_unlock(&lock);
+}
+
 static void admit_device(void) {
     pthread_mutex_lock(&lock);
     current_device();
@@ -86,4 +95,5 @@ static void sharing_refused(u64 address) {
 }
 
 EXPORT const GuardLink guard_link = {
-    guard_configure, allocate_for_driver, release_for_driver, before_launch, admit_device, sharing_refused};
+    guard_configure, allocate_for_driver, release_for_driver, before_launch,
+    allow_overrun,   admit_device,        sharing_refused};

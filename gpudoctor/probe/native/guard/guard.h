@@ -11,6 +11,7 @@
 #define SMALL (PAGE / 4)  // a tensor up to this size wastes most of a page, and may have to do without one
 #define ALIGNMENT 16      // cuDNN, cuBLAS and vector loads need it
 #define DRIVER_ALIGNMENT 256  // cudaMalloc promises it, and C++ programs and XLA rely on that
+#define SLACK 64          // a kernel that is known to overrun writes up to the next multiple of this
 #define PATTERN 0xA5      // as a float it is close to zero, so reading it harms no result
 #define DEVICES 64
 #define BUCKETS 16384
@@ -57,6 +58,7 @@ typedef struct Slab Slab;
 typedef enum { UNWATCHED, WATCHED, HELD, POISONED } Watch;
 typedef struct Block {
     u64 base, span, gap;  // a slot of a slab has no gap
+    u64 grown;            // the part of its span that was taken from the gap after it
     Slab *slab;
     int device;
     void *stream;
@@ -101,6 +103,7 @@ int use_device(int device);
 int enter_device(int device);  // makes its context current, outside any capture's rules, and gives what leaving needs
 void leave_device(int mode);
 int map_block(Block **result, u64 span, int device);
+int grow_block(Block *block);
 void give_row(Block *block);
 void discard(Block *block);
 void retire(Block *block);
@@ -118,6 +121,8 @@ Block *end_tensor(Block **at);  // takes it out of the live ones
 void release(Block *block);
 void make_spare(Block *block);
 void unmap_spares(int device);
+void give_slack(Block *block);
+int has_slack(u32 site);
 void for_each_block(void (*visit)(Block *, int), int argument);
 
 // ---- slabs.c ----

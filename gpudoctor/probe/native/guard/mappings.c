@@ -123,8 +123,27 @@ int map_block(Block **result, u64 span, int device) {
     return 0;
 }
 
+// By a page, at its end. Its tensor stays where it is.
+int grow_block(Block *block) {
+    u64 memory;
+    Block page = {.base = block->base + block->span, .span = PAGE, .device = block->device};
+    int error = cuMemCreate(&memory, PAGE, &(MemoryKind){PINNED, 0, ON_DEVICE, page.device, NULL, {0}}, 0);
+    if (error) return error;
+    error = cuMemMap(page.base, PAGE, 0, memory, 0);
+    cuMemRelease(memory);
+    if (error) return error;
+    for (int peer = 0; peer < DEVICES; peer++)
+        if (devices[peer].context) let_access(&page, peer);
+    block->span += PAGE, block->grown += PAGE;
+    count(block->device, MAPPED_BYTES, PAGE);
+    return 0;
+}
+
+static u64 reserved_size(const Block *block) { return block->span - block->grown + 2 * block->gap; }
+
 void retire(Block *block) {
-    cuMemUnmap(block->base, block->span);
+    cuMemUnmap(block->base, block->span - block->grown);
+    for (u64 page = block->span - block->grown; page < block->span; page += PAGE) cuMemUnmap(block->base + page, PAGE);
     if (block->event) cuEventDestroy_v2(block->event), block->event = NULL;
     if (block->row->state) block->row->state = UNMAPPED;
     count(block->device, MAPPINGS, -1);
@@ -133,12 +152,12 @@ void retire(Block *block) {
     *retired_end = block;
     retired_end = &block->next;
     retired_count++;
-    retired_bytes += block->span + 2 * block->gap;
+    retired_bytes += reserved_size(block);
     while (retired != block && (retired_count > MOST_RETIRED || retired_bytes > MOST_RETIRED_BYTES)) {
         Block *oldest = pop(&retired);
         retired_count--;
-        retired_bytes -= oldest->span + 2 * oldest->gap;
-        cuMemAddressFree(oldest->base - oldest->gap, oldest->span + 2 * oldest->gap);
+        retired_bytes -= reserved_size(oldest);
+        cuMemAddressFree(oldest->base - oldest->gap, reserved_size(oldest));
         discard(oldest);
     }
 }

@@ -98,6 +98,7 @@ void report_stray(const Block *block, u32 kind, u64 first, u64 end, int is_infer
     u64 until = block->watch >= HELD && kind != AFTER_FREE ? block->until : recorder ? recorder->position() : 0;
     u64 since = kind == AFTER_FREE ? block->until : block->since;
     if (summary->stray_count == COUNT_OF(summary->strays)) return;
+    if (kind == AFTER_END && has_slack(row->site) && end <= row->address + ROUND_UP(row->size, SLACK)) return;
     summary->strays[summary->stray_count] =
         (StrayWrite){row->address, row->size, first, end, since, until, row->site, kind, is_inferred, 0};
     summary->stray_count++;

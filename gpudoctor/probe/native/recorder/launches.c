@@ -4,12 +4,16 @@
 #define FUNCTION_BUCKETS 1024
 #define MOST_PARAMETERS 1024
 
+// FlashAttention 2, in torch too, fills its last block of rows whatever the tensor's length. torch's own allocator
+// rounds up far enough to make that harmless. library_kernels.py names it as well.
+#define OVERRUNNING_KERNEL "flash_fwd_splitkv_combine_kernel"
+
 typedef struct { u32 offset, size; } Parameter;
 typedef struct Function {
     void *handle;
     struct Function *next;
     u64 name;
-    u32 generation, count, bytes;
+    u32 generation, count, bytes, overruns;
     Parameter parameters[];
 } Function;
 
@@ -41,6 +45,7 @@ static Function *describe(void *handle) {
         end += sprintf(end, " %u:%u", (u32)offset, (u32)size);
     }
     if (function) function->name = define_name(name ?: "", layout ?: "");
+    if (function) function->overruns = name && strstr(name, OVERRUNNING_KERNEL);
     free(layout);
     return function ? realloc(function, sizeof *function + function->count * sizeof(Parameter)) : NULL;
 }
@@ -103,6 +108,8 @@ COLD static void show_pointers_to_guard(const Function *function, void **paramet
         u64 value = 0;
         if (function->parameters[i].size == sizeof value) memcpy(&value, parameters[i], sizeof value);
         if (value >> 32) guard->before_launch(value, stream);
+        for (u32 at = 0; function->overruns && at + sizeof value <= function->parameters[i].size; at += sizeof value)
+            guard->allow_overrun(*(u64 *)memcpy(&value, (char *)parameters[i] + at, sizeof value));
     }
 }
 
