@@ -20,6 +20,7 @@ LIMIT_S = 10.0
 # With a core dump armed, a synchronize succeeds until the driver's event thread has dealt with the fault: for 0.1 s on
 # an idle H100 and 0.6 s on a busy one. So it is repeated until that thread has slept for a while.
 _QUIET_S = 0.12
+_BLIND_QUIET_S = 1.5  # where the kernel does not say what that thread sleeps on, and so whether it is idle
 SETTLE_LIMIT_S = 5.0
 _AT_WORK_NS = 500_000
 _DUMP_LIMIT_S = 30.0
@@ -97,7 +98,7 @@ def _settle(driver: Any) -> tuple[int, bool]:
     threads = [path for path in tasks if read_text(f"{path}/comm").strip() == EVENT_THREAD]
     started = last_work = real.monotonic()
     spent = _nanoseconds(threads)
-    while real.monotonic() < last_work + _QUIET_S:
+    while real.monotonic() < last_work + (_BLIND_QUIET_S if any(map(_hides_wait, threads)) else _QUIET_S):
         if real.monotonic() > started + SETTLE_LIMIT_S:
             return 0, False
         real.sleep(0.01)
@@ -112,6 +113,10 @@ def _settle(driver: Any) -> tuple[int, bool]:
 def _is_occupied(thread: str) -> bool:
     """Idle, the event thread sleeps in poll. With a fault in hand it sleeps on a futex, for long on a busy GPU."""
     return ") S " not in (read_text(f"{thread}/stat") or ") S ") or "futex" in read_text(f"{thread}/wchan")
+
+
+def _hides_wait(thread: str) -> bool:
+    return read_text(f"{thread}/wchan").strip() in ("", "0")
 
 
 def _nanoseconds(threads: list[str]) -> int:

@@ -10,6 +10,7 @@ from pythons import other_pythons
 FAULT = "import stand_in_gpu; stand_in_gpu.fault({})"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error, outcome",
     [
@@ -64,6 +65,29 @@ def test_a_fault_is_awaited_while_the_drivers_event_thread_waits_on_a_lock(stand
     if "futex" not in finished.stderr:
         pytest.skip("this kernel does not say what a thread waits for")
     assert finished.result["outcome"] == "illegal-access"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wchan", ["", "0"])
+@pytest.mark.parametrize("then, outcome", [("stand_in_gpu.fault()", "illegal-access"), ("pass", "ok")])
+def test_a_fault_is_awaited_where_the_kernel_hides_what_a_thread_waits_for(stand_in_driver, wchan, then, outcome):
+    code = f"""
+        import ctypes, stand_in_gpu, sys, threading, time
+        def handle_the_fault():
+            ctypes.CDLL(None).prctl(15, b"cuda-EvtHandlr")
+            named.set()
+            time.sleep(0.8)
+            {then}
+            time.sleep(100)
+        stand_in_gpu.use()
+        closing = sys.modules["_gpudoctor_probe.closing"]
+        read_text = closing.read_text
+        closing.read_text = lambda path: {wchan!r} if path.endswith("/wchan") else read_text(path)
+        named = threading.Event()
+        threading.Thread(target=handle_the_fault, daemon=True).start()
+        named.wait()
+    """
+    assert run_code(textwrap.dedent(code)).result["outcome"] == outcome
 
 
 @pytest.mark.slow

@@ -116,6 +116,7 @@ int cuMemcpyDtoH_v2(u64 to, u64 from, size_t size) { return enqueue(NULL, 0); }
 // With -1, the work takes a grid id only in a graph.
 int stand_in_enqueue(void *stream, int grid_ids) { return enqueue(stream, grid_ids < 0 ? capture != NULL : grid_ids); }
 int cuStreamWaitEvent(void *stream, void *event, unsigned flags) { return stand_in_error; }
+int cuLaunchHostFunc(void *stream, void *function, void *data) { return stand_in_error; }
 
 // After a dump, driver 580 has its error only some milliseconds later. Here it comes after this many queries.
 int stand_in_late_error, stand_in_queries_until_error, stand_in_is_drained;

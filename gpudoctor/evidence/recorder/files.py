@@ -36,6 +36,7 @@ class Kind(enum.IntEnum):
     STREAM_WAIT = 7
     SYNCHRONIZE = 8
     REPLAY = 9
+    CALLBACK = 10
 
 
 class MemorySource(enum.IntEnum):

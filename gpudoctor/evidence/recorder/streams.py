@@ -27,7 +27,8 @@ class Unordered(NamedTuple):
 class Order:
     """Which work comes before which, by the events and waits between them. In doubt, it takes work to be ordered.
 
-    CUDA orders the default stream with every stream but a non-blocking one. All of torch's are non-blocking.
+    So a callback counts as a wait by the host, which it may be. CUDA orders the default stream with every stream but a
+    non-blocking one. All of torch's are non-blocking.
     """
 
     def __init__(self, records: Sequence[Record], has_blocking_streams: bool) -> None:
@@ -48,7 +49,7 @@ class Order:
                 elif record.kind in _WORK:
                     self.work.append(record)
                     self._clocks[record.position] = streams[queue]
-            elif record.kind == Kind.SYNCHRONIZE and (record.target or record.stream):
+            elif record.kind in (Kind.SYNCHRONIZE, Kind.CALLBACK) and (record.target or record.stream):
                 host = _joined(host, events.get(record.target, {}) if record.target else streams[queue])
             elif record.kind == Kind.SYNCHRONIZE or (record.kind == Kind.FREE and record.source != MemorySource.OTHER):
                 host = _joined(host, *(clock for other, clock in streams.items() if other[0] == record.context))

@@ -29,12 +29,12 @@ typedef struct { int location_type, device, flags; } MemoryAccess;
 
 static inline u64 mix(u64 key) { return key * 0x9E3779B97F4A7C15u; }
 
-static inline int64_t milliseconds(clockid_t clock) {
+static inline int64_t nanoseconds(clockid_t clock) {
     struct timespec time;
-    return clock_gettime(clock, &time) ? 0 : time.tv_sec * 1000 + time.tv_nsec / 1000000;
+    return clock_gettime(clock, &time) ? 0 : time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static inline int64_t now_ms(void) { return milliseconds(CLOCK_MONOTONIC); }
+static inline int64_t now_ms(void) { return nanoseconds(CLOCK_MONOTONIC) / 1000000; }
 
 // Opens FOLDER/PID.SUFFIX, creating it for the user alone. With no folder it fails.
 static inline int open_own_file(const char *folder, const char *suffix, int flags) {

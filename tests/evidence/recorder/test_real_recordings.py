@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from gpudoctor.evidence.codec import decode
 from gpudoctor.evidence.faults import Dump
-from gpudoctor.evidence.recorder.files import read_recording
+from gpudoctor.evidence.recorder.files import Kind, read_recording
 from gpudoctor.evidence.recorder.program import read_program
+from gpudoctor.evidence.recorder.races import silent_races
 from gpudoctor.evidence.recorder.read import match_launches
 
 LATE_FAULT, LOSS = PROGRAMS / "jobs" / "late_fault.py", next(PROGRAMS.glob("live/02-*"))
@@ -27,7 +28,7 @@ class Recorded:
                 data = archive.extractfile(member).read()
                 (folder / member.name).write_bytes(data.replace(b"/src/gpudoctor/tests/programs", bytes(PROGRAMS)))
         self.folder, self.pid = folder, int(next(folder.glob("*.ring")).stem)
-        self.dump = decode(Dump, json.loads((folder / "dump.json").read_text()))
+        self.dump = next((decode(Dump, json.loads(path.read_text())) for path in folder.glob("dump.json")), None)
 
     def match(self, **changes):
         recording = read_recording(self.folder, self.pid)
@@ -81,3 +82,10 @@ def test_a_file_that_is_cut_short_never_gives_another_line(graph, suffix, share)
         file.write_bytes(whole)
     if match and len(match.launches) == 1:
         assert set(lines(match.launches[0].stack)) <= set(lines(right.stack))
+
+
+def test_jax_orders_its_uploads_by_callbacks_alone(tmp_path):
+    recording = read_recording(tmp_path, Recorded("jax", tmp_path).pid)
+    assert silent_races(recording) == ()
+    vars(recording)["records"] = [each for each in recording.records if each.kind != Kind.CALLBACK]
+    assert [race.kernel for race in silent_races(recording)] == ["latent_attention"]

@@ -1,8 +1,6 @@
-"""The recorder's closing synchronize, for programs that are not Python."""
+"""The recorder's closing synchronize, for programs that are not Python, and a wait that meets a fault in hand."""
 
-import os
 import subprocess
-from pathlib import Path
 
 import pytest
 from doctor import PROGRAMS, doctor
@@ -11,10 +9,12 @@ from doctor import PROGRAMS, doctor
 @pytest.fixture(scope="module")
 def program(tmp_path_factory, recordable_driver_folder):
     path = tmp_path_factory.mktemp("ending") / "ending"
-    subprocess.run(["cc", PROGRAMS / "ending.c", recordable_driver_folder / "libcuda.so.1", "-o", path], check=True)
+    inputs = PROGRAMS / "ending.c", recordable_driver_folder / "libcuda.so.1"
+    subprocess.run(["cc", "-rdynamic", *inputs, "-o", path], check=True)
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode, outcome",
     [
@@ -22,14 +22,27 @@ def program(tmp_path_factory, recordable_driver_folder):
         ("destroyed", "ok"),
         ("late-at-work", "illegal-access"),
         ("late-on-a-lock", "illegal-access"),
+        ("late-on-a-lock no-wchan", "illegal-access"),
+        ("healthy no-wchan", "ok"),
         ("on-another-device", "illegal-access"),
     ],
 )
 def test_last_work_is_checked_and_the_exit_status_is_kept(recordable_driver, program, mode, outcome):
-    if mode == "late-on-a-lock" and not Path(f"/proc/{os.getpid()}/wchan").exists():
-        pytest.skip("this kernel does not say what a thread waits for")
-    result = doctor("run", "--json", "--", program, mode).result
+    result = doctor("run", "--json", "--", program, *mode.split()).result
     assert (result["outcome"], result["exit_status"]) == (outcome, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode, outcome, status", [("at-work", "illegal-access", 1), ("callback", "ok", 0)])
+def test_a_wait_is_held_for_a_fault_in_the_drivers_hands_and_not_for_a_callback(
+    recordable_driver, program, mode, outcome, status
+):
+    result = doctor("run", "--json", "--", program, mode).result
+    assert (result["outcome"], result["exit_status"]) == (outcome, status)
+
+
+def test_a_program_too_short_to_be_sampled_is_known_to_have_used_the_gpu(recordable_driver, program):
+    assert doctor("run", "--json", "--", program, "destroyed").result["backend"] == "cuda"
 
 
 def test_the_check_needs_no_dump(recordable_driver, program):

@@ -56,6 +56,7 @@ def test_a_copy_that_does_not_wait_for_the_last_steps_kernel(recorded):
         "driver.cuCtxSynchronize()",
         "driver.cuEventSynchronize(event(SIDE))",
         "driver.cuEventQuery(event(SIDE))",
+        "wait_stream(5, SIDE), driver.cuLaunchHostFunc(c_void_p(5), None, None)",
     ],
 )
 def test_any_kind_of_wait_orders_them(recorded, wait):
@@ -84,6 +85,7 @@ def test_the_guilty_kernels_tensor_on_another_stream(recorded, wait, others):
     assert [(each.other, each.address, each.other_is_first) for each in races] == [(x, SLOTS, True) for x in others]
 
 
+@pytest.mark.slow
 def test_deep_warns_with_both_lines(recordable_driver, tmp_path):
     job = tmp_path / "job.py"
     job.write_text("from launching import *\nallocate(64)\n" + program("pass"))

@@ -3,7 +3,7 @@
 #include "recorder.h"
 
 #define EXIT_LIMIT_S 10
-#define QUIET_MS 120  // the driver takes 0.1 s over a fault on an idle H100
+#define BLIND_QUIET_MS 1500  // the driver takes 0.6 s over a fault on a busy H100
 
 static void *current;  // the context of the thread that exits
 
@@ -27,14 +27,14 @@ static void synchronize_all(void) {
 // So it is repeated until the driver's event thread has slept for a while.
 static void *check_last_work(void *unused) {
     synchronize_all();
-    if (!is_dump_armed()) return unused;
+    if (!is_dump_armed() || !find_event_threads()) return unused;
     EventThread before = event_thread(), now;
-    for (int64_t last_work = now_ms(); before.exists && !LOAD(&header->error); before = now) {
-        if (now_ms() > last_work + QUIET_MS) break;
+    for (int64_t last_work = now_ms(); !LOAD(&header->error); before = now) {
+        if (now_ms() > last_work + (hides_event_waits() ? BLIND_QUIET_MS : QUIET_MS)) break;
         usleep(10000);
         synchronize_all();
         now = event_thread();
-        if (has_worked(before, now) || now.waits_for_lock) last_work = now_ms();
+        if (has_worked(before, now) || now.is_occupied) last_work = now_ms();
     }
     return unused;
 }

@@ -6,14 +6,16 @@
 // GPU stopped until that command ends.
 #include "recorder.h"
 
-#include <dirent.h>
 #include <errno.h>
+#include <poll.h>
 #include <sys/stat.h>
 
 #define ERROR_LIMIT_MS 5000  // on an H100 the error comes 20 to 60 ms after the dump, and later on a crowded one
 #define DUMP_QUIET_MS 3000   // the thread that writes a dump can sleep for most of a second
 #define AFTER_DUMP_QUIET_MS 100
 #define DUMP_LIMIT_MS 30000
+#define SAMPLE_MS 2
+#define IDLE_MS 250
 
 static enum { NOT_ARMED, ARMED, HOLDING, RESUMED } dump_state;
 static int dumped_pipe, resume_pipe, gave_up_on_error, waited_for_dump;
@@ -30,9 +32,20 @@ static void take_snapshot(void) {
 
 // ---- At the dump ----
 
+// Meanwhile it samples the event thread, for as long as the program keeps calling the driver.
+static int await_dump(char *byte) {
+    u64 position = 0;
+    int64_t last_call = 0;
+    do {
+        sample_event_thread();
+        if (position != current_position()) position = current_position(), last_call = now_ms();
+    } while (!poll(&(struct pollfd){dumped_pipe, POLLIN, 0}, 1, now_ms() < last_call + IDLE_MS ? SAMPLE_MS : IDLE_MS));
+    return read(dumped_pipe, byte, 1) == 1;
+}
+
 static void *answer_dumps(void *unused) {
     pthread_setname_np(pthread_self(), "gpudoctor-dump");
-    for (char byte; read(dumped_pipe, &byte, 1) == 1;) {
+    for (char byte; await_dump(&byte);) {
         int is_first = LOAD(&dump_state) == ARMED;
         STORE(&dump_state, HOLDING);
         pthread_once(&snapshot, take_snapshot);
@@ -53,36 +66,13 @@ static int open_pipe(const char *suffix) {
 
 // ---- At the error ----
 
-// Whether a file of /proc/self/task/THREAD has this text near its start.
-static int task_file_has(const char *thread, const char *name, const char *text) {
-    char path[300], content[32] = "";
-    snprintf(path, sizeof path, "/proc/self/task/%s/%s", thread, name);
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) return 0;
-    int is_read = read(file, content, sizeof content - 1) > 0;
-    close(file);
-    return is_read && strstr(content, text);
-}
-
-EventThread event_thread(void) {
-    EventThread found = {0};
-    DIR *threads = opendir("/proc/self/task");
-    for (struct dirent *each; threads && (each = readdir(threads));) {
-        if (!task_file_has(each->d_name, "comm", "cuda-EvtHandlr")) continue;
-        found.exists = 1;
-        found.spent_ms += milliseconds(~(unsigned)atoi(each->d_name) << 3 | 6);  // a thread's clock, as glibc makes it
-        found.waits_for_lock |= task_file_has(each->d_name, "wchan", "futex");
-    }
-    if (threads) closedir(threads);
-    return found;
-}
-
 // The error can also come while the dump is being made or cleared up, and a program that exits then loses the dump, or
 // crashes in the driver. So it is held until the driver has been quiet for a while.
 static void wait_for_dump(void) {
     if (!is_dump_armed() || LOAD(&waited_for_dump)) return;
     int64_t started = now_ms(), last_work = started;
-    for (EventThread now = event_thread(), before; now.exists || LOAD(&dump_state) == HOLDING; usleep(10000)) {
+    int has_thread = find_event_threads();
+    for (EventThread now = event_thread(), before; has_thread || LOAD(&dump_state) == HOLDING; usleep(10000)) {
         before = now, now = event_thread();
         if (has_worked(before, now) || LOAD(&dump_state) == HOLDING) last_work = now_ms();
         int quiet_ms = LOAD(&dump_state) == RESUMED ? AFTER_DUMP_QUIET_MS : DUMP_QUIET_MS;
@@ -108,15 +98,25 @@ int after_call(int result) {
     return result;
 }
 
+static int context_error(void) {
+    int result = driver.cuStreamQuery(PER_THREAD_STREAM);
+    return ends_the_context(result) ? result : 0;
+}
+
 // A wait that succeeds after a dump would let the program carry on with wrong results. It is held until the error
 // comes, and gives that. The dump may be of another device, whose error never comes here, so this runs out only once.
 int after_wait(int result) {
-    if (result || !was_dumped() || !LOAD(&header)) return after_call(result);
+    if (result || !LOAD(&header) || !is_dump_armed() || !gpudoctor_recorder_on) return after_call(result);
+    if (!was_dumped()) {
+        if (!hold_while_fault_in_hand()) return 0;
+        // Some faults leave no dump. A query would spoil a capture.
+        if (!was_dumped()) return LOAD(&captures) ? 0 : after_call(context_error());
+    }
     for (int64_t deadline = now_ms() + DUMP_LIMIT_MS; LOAD(&dump_state) == HOLDING && now_ms() < deadline;)
         usleep(1000);  // no error comes while the GPU is held
     if (LOAD(&gave_up_on_error)) return 0;
     for (int64_t deadline = now_ms() + ERROR_LIMIT_MS; now_ms() < deadline; usleep(1000))
-        if (ends_the_context(result = driver.cuStreamQuery(PER_THREAD_STREAM))) return after_call(result);
+        if ((result = context_error())) return after_call(result);
     STORE(&gave_up_on_error, 1);
     return 0;
 }

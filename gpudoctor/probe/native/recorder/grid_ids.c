@@ -47,6 +47,7 @@ COLD static Context *new_context(u64 id) {
     pthread_mutex_lock(&lock);
     if (!(context = find_context(id))) {
         forget_functions();  // those of a context that has ended may have left their addresses to others
+        if (is_dump_armed()) find_event_threads();
         if (context_count < MOST_CONTEXTS) {
             context = &contexts[context_count];
             context->id = id;

@@ -13,7 +13,7 @@
 #define REPLAY_MARKS 4096          // the driver queues far fewer graph launches than this
 #define MOST_CONTEXTS 256
 
-typedef enum { LAUNCH = 1, COPY, MEMSET, ALLOCATE, FREE, EVENT, STREAM_WAIT, SYNCHRONIZE, REPLAY } Kind;
+typedef enum { LAUNCH = 1, COPY, MEMSET, ALLOCATE, FREE, EVENT, STREAM_WAIT, SYNCHRONIZE, REPLAY, CALLBACK } Kind;
 // A record's flags.
 enum { REFUSED = 1, COOPERATIVE = 2, ON_ONE_DEVICE = 4, IN_BACKWARD = 8, CAPTURED = 16, VIA_HOST = 32 };
 enum { SHARED_BY_DESCRIPTOR = 1 };
@@ -157,10 +157,18 @@ void watch_for_faults(void);
 void hold_for_rescue(void);
 void check_at_exit(void);
 
-// The driver's thread that deals with faults and writes dumps. Idle, it sleeps in poll.
-typedef struct { int exists, waits_for_lock; u64 spent_ms; } EventThread;
+// ---- event_thread.c: the driver's thread that deals with faults and writes dumps ----
+
+#define QUIET_MS 120  // the driver takes 0.1 s over a fault on an idle H100
+
+typedef struct { int is_occupied; int64_t spent_us; } EventThread;
+extern int has_callbacks;
+int find_event_threads(void);  // gives how many
 EventThread event_thread(void);
-static inline int has_worked(EventThread before, EventThread now) { return now.spent_ms > before.spent_ms + 1; }
+int hides_event_waits(void);
+static inline int has_worked(EventThread before, EventThread now) { return now.spent_us > before.spent_us + 1000; }
+int64_t sample_event_thread(void);
+int hold_while_fault_in_hand(void);
 
 // ---- guarding.c ----
 

@@ -1,4 +1,4 @@
-// Hooks for copies, memsets, events and waits.
+// Hooks for copies, memsets, events, callbacks and waits.
 #include "recorder.h"
 
 #define MOST_QUERIES_IN_A_ROW 256
@@ -84,6 +84,17 @@ TWINS(OPERATION, cuEventRecordWithFlags, _ptsz, EVENT, (void *event, void *strea
       (event, stream, flags), stream, event, 0, 0)
 TWINS(OPERATION, cuStreamWaitEvent, _ptsz, STREAM_WAIT, (void *stream, void *event, unsigned flags),
       (stream, event, flags), stream, event, 0, 0)
+
+// A callback may tell the host that its stream's work is done, which is how JAX waits.
+#define CALLBACK_HOOK(name, default_stream, parameters, arguments) \
+    HOOK(name, UNPACK parameters) { \
+        STORE(&has_callbacks, 1); \
+        Call call = begin_operation(CALLBACK, stream ?: default_stream, 0, 0, 0); \
+        return end_call(&call, REAL(name) arguments); \
+    }
+TWINS(CALLBACK_HOOK, cuLaunchHostFunc, _ptsz, (void *stream, void *function, void *data), (stream, function, data))
+TWINS(CALLBACK_HOOK, cuStreamAddCallback, _ptsz, (void *stream, void *function, void *data, unsigned flags),
+      (stream, function, data, flags))
 
 // ---- Waits ----
 
