@@ -1,11 +1,9 @@
 """The notes of a diagnosis: what was seen and not counted, and what could not be seen."""
 
-import os
 from collections.abc import Iterator
 
 from gpudoctor.diagnose import endings, obstacles, xid_blame
 from gpudoctor.diagnose.diagnosis import Diagnosis
-from gpudoctor.diagnose.frames import own_frame
 from gpudoctor.evidence.log.events import LogEvent
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Attempt
@@ -43,10 +41,7 @@ def _set_aside(attempt: Attempt) -> Iterator[str]:
     """Such a report can still be the program's own bug, as when torch sums a tensor that was left half filled."""
     findings = [each for each in (attempt.sanitizer.findings if attempt.sanitizer else ()) if each.set_aside]
     for finding in findings[:_MOST_SET_ASIDE]:
-        frame = own_frame(finding.launch_stack)
-        place = f" in {finding.kernel.name}" if finding.kernel else ""
-        place += f", from {os.path.basename(frame.file)}:{frame.line}" if frame else ""
-        yield f"Not counted, since copies and libraries' own kernels often draw this report: {finding.message}{place}."
+        yield f"Not counted, since copies and libraries' own kernels often draw this report: {obstacles.cite(finding)}."
 
 
 def _of_the_gpu(diagnosis: Diagnosis, attempt: Attempt) -> Iterator[str]:

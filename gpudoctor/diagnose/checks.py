@@ -11,6 +11,7 @@ from gpudoctor.evidence.run import DEEP_TOOLS, SIDES, Settings
 NO_SANITIZER = "compute-sanitizer was not found. Run `pip install nvidia-cuda-sanitizer-api`, or set CUDA_HOME."
 _NOT_NEEDED = "A failure was found first."
 _NOT_REACHED = "gpudoctor was stopped first."
+_UNSEEN = "No check ran: the program was not recorded, and was not seen on a GPU. If it uses one, give --sanitize."
 
 
 def merged_checks(checks: Sequence[Check], failed: bool) -> tuple[Check, ...]:
@@ -27,6 +28,8 @@ def with_deep_checks(merged: Diagnosis, attempts: Sequence[tuple[Settings, Diagn
     A program that uses no GPU has nothing to check.
     """
     first, plain = attempts[0]
+    if first.deep and plain.gpu_use_unknown and merged.outcome is Outcome.OK:
+        return replace(merged, outcome=None, unable=_UNSEEN, obstacle="unchecked")
     if not first.deep or plain.backend != "cuda":
         return merged
     sides = {settings.guard for settings, _ in attempts if not settings.sanitize}

@@ -18,6 +18,7 @@ from gpudoctor.evidence.log.events import LogEvent
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.process import Process
 from gpudoctor.evidence.run import Attempt
+from gpudoctor.evidence.sanitizer.library_kernels import may_be_a_librarys
 
 _log = logging.getLogger(__name__)
 _ILLEGAL_ADDRESS = 700
@@ -103,6 +104,7 @@ def _sanitizer(attempt: Attempt, logged: LogEvent | None) -> Diagnosis | None:
     findings = [finding for finding in (report.findings if report else ()) if finding.outcome]
     if not findings:
         return None
+    findings.sort(key=may_be_a_librarys)
     first = min(findings, key=lambda finding: not finding.fatal)
     diagnosis = Diagnosis(
         first.outcome,

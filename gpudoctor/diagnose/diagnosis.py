@@ -153,6 +153,9 @@ class Diagnosis:
     attached: AttachedJob | None = None
     stream_races: tuple[StreamRace, ...] = ()
     deep: bool = False  # `checks` has all of those of --deep
+    has_python: bool = True  # without it, no rerun can find a launching line
+    uses_tma: bool = False
+    gpu_use_unknown: bool = False  # neither probed nor recorded, and never seen on a GPU
 
     @classmethod
     def of(cls, verdict: NoOutcome) -> "Diagnosis":

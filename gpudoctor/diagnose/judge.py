@@ -62,6 +62,9 @@ def diagnose(attempt: Attempt, versions: Mapping[str, str] | None = None) -> Dia
     diagnosis = replace(
         diagnosis,
         backend=attempt.backend,
+        has_python=not attempt.unprobed or any(each.probed for each in attempt.processes),
+        uses_tma=any(each.uses_tma for each in attempt.processes),
+        gpu_use_unknown=attempt.backend is None and attempt.unprobed and _is_unrecorded(attempt),
         exit_status=attempt.status,
         seconds=round(attempt.seconds, 2) if attempt.ending else None,
         interrupted=attempt.ending == "interrupt",
@@ -77,6 +80,10 @@ def diagnose(attempt: Attempt, versions: Mapping[str, str] | None = None) -> Dia
     notes = (*diagnosis.notes, *attempt.notes, *caveats(diagnosis, attempt, printed))
     _log.debug("the verdict on %s is %s", attempt.folder or "the evidence", diagnosis.verdict)
     return replace(diagnosis, notes=tuple(dict.fromkeys(notes)), cures=find_cures(diagnosis, attempt))
+
+
+def _is_unrecorded(attempt: Attempt) -> bool:
+    return not attempt.settings.record or attempt.unrecorded not in (None, "no-driver")
 
 
 def _can_believe(printed: LogEvent, attempt: Attempt) -> bool:

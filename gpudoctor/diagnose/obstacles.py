@@ -1,5 +1,6 @@
 """Find what kept an attempt from saying anything about the program, and which of the checks asked for ran."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import cast
@@ -7,10 +8,12 @@ from typing import cast
 from gpudoctor.diagnose.diagnosis import Check, CheckName, Diagnosis
 from gpudoctor.diagnose.frames import own_frame
 from gpudoctor.diagnose.verdict import Unable
+from gpudoctor.evidence.faults import SanitizerFinding
 from gpudoctor.evidence.guard_obstacles import GuardObstacle, from_format_1
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.process import Process
 from gpudoctor.evidence.run import Attempt
+from gpudoctor.evidence.sanitizer.library_kernels import may_be_a_librarys
 
 _CAPTURE_ERRORS = range(900, 909)
 _DISTURBANCES = set(Outcome) - {Outcome.OK, Outcome.TIMEOUT, Outcome.HARDWARE}
@@ -32,6 +35,14 @@ _TORCH_REFUSALS: dict[GuardObstacle, str] = {
 # calls cudaMemcpyAsync. The errors: invalid value, no peer access (two), not permitted, not supported.
 _REFUSED_COPY = (1, 217, 705, 800, 801)
 _COPIES = re.compile(r"\.(?:to|cuda|copy_|type_as|backward|run_backward)\(|\b_(?:scatter|gather|broadcast)\w*\(|\] = ")
+_MAY_BE_TMA = (
+    "That may be false, since the program uses TMA, as matrix products do, and initcheck can miss what TMA wrote. "
+    "Run it with --guard --poison: a real read then gives NaN."
+)
+_MAY_BE_A_LIBRARYS = (
+    "That may be false: the kernel ran in a CUDA graph and has no source lines, so it may be a library's, which often "
+    "draw this report. Run it again without graphs, or build the kernel with -lineinfo if it is yours."
+)
 NOT_GUARDED = "Guard pages were not in place: no process asked the GPU for memory in a way that they can serve."
 NOT_INTERPRETED = "No Triton kernel ran, so the CPU back end checked nothing."
 
@@ -40,7 +51,13 @@ def find_obstacle(diagnosis: Diagnosis, attempt: Attempt) -> Unable | None:
     """`diagnosis` is what the evidence says when taken at its word."""
     if attempt.unable:
         return Unable(attempt.unable, "cannot-run")
-    if diagnosis.sticky or diagnosis.findings or diagnosis.miss or diagnosis.skipped:
+    if doubt := _doubt_of_findings(diagnosis, attempt):
+        return Unable(
+            f"{attempt.settings.sanitize} reports: {cite(diagnosis.findings[0])}. {doubt}", "sanitizer-unsure"
+        )
+    # The sanitizer's own code can fault. Under --deep the program has already run without it.
+    broke_down = attempt.settings.deep and attempt.sanitizer is not None and attempt.sanitizer.refusal is not None
+    if (diagnosis.sticky and not broke_down) or diagnosis.findings or diagnosis.miss or diagnosis.skipped:
         return None
     return _of_sanitizer(diagnosis, attempt) or _of_guard(diagnosis, attempt)
 
@@ -58,6 +75,15 @@ def checks_of(diagnosis: Diagnosis, attempt: Attempt) -> Iterator[Check]:
         refusal = attempt.sanitizer.refusal if attempt.sanitizer and not diagnosis.findings else None
         reason = (None if diagnosis.obstacle == "guard-not-entered" else unfinished) or refusal
         yield Check(cast(CheckName, settings.sanitize), reason is None, reason)
+
+
+def cite(finding: SanitizerFinding) -> str:
+    """A finding that is not the verdict, in one clause with its kernel and lines."""
+    kernel, launch = finding.kernel, own_frame(finding.launch_stack)
+    text = finding.message + (f" in {kernel.name}" if kernel else "")
+    for word, line in ((" at", kernel.source if kernel else None), (", from", launch)):
+        text += f"{word} {os.path.basename(line.file)}:{line.line}" if line else ""
+    return text
 
 
 def unguarded_on_gpu(attempt: Attempt) -> list[Process]:
@@ -78,10 +104,25 @@ def _was_guarded(attempt: Attempt) -> bool:
     return any(each.guarded for each in attempt.processes) and not all_unguarded
 
 
+def _doubt_of_findings(diagnosis: Diagnosis, attempt: Attempt) -> str | None:
+    """Why what `--deep` found may be no bug. A bad address is never in doubt."""
+    findings = diagnosis.findings
+    if not (attempt.settings.deep and findings) or attempt.settings.sanitize == "memcheck":
+        return None
+    if any(each.fatal for each in findings):
+        return None
+    if attempt.settings.after_tma:
+        return _MAY_BE_TMA
+    return _MAY_BE_A_LIBRARYS if all(map(may_be_a_librarys, findings)) else None
+
+
 def _of_sanitizer(diagnosis: Diagnosis, attempt: Attempt) -> Unable | None:
     report = attempt.sanitizer or (attempt.log.sanitizer if attempt.log and attempt.ending is None else None)
     if report and report.refusal and any(each.set_aside for each in report.findings) and not diagnosis.failed:
         return Unable(f"compute-sanitizer could not check everything. {report.refusal}", "sanitizer-flooded")
+    if report and attempt.settings.deep and (diagnosis.sticky or diagnosis.outcome is Outcome.OUT_OF_MEMORY):
+        reason = report.refusal or "The GPU ran out of memory under it."
+        return Unable(f"compute-sanitizer could not finish. {reason}", "sanitizer-overloaded")
     if report and report.refusal and attempt.ending in ("exit", None) and not (diagnosis.failed and not attempt.ending):
         failure = f" The program failed: {diagnosis.message}" if diagnosis.failed and diagnosis.exception else ""
         return Unable(f"compute-sanitizer checked nothing. {report.refusal}{failure}", "sanitizer-refused")

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from gpudoctor.diagnose.diagnosis import Diagnosis
@@ -35,11 +35,16 @@ def next_deep_attempt(done: Done, has_sanitizer: bool) -> Settings | None:
         return next(_checks(done, has_sanitizer), None)
     if known.backend != "cuda" or done[-1][1].interrupted or known.is_explained:
         return None
-    tried = [settings for settings, _ in done]
+    tried = {_way(settings) for settings, _ in done}
     candidates = _candidates(known, done, has_sanitizer)
     if may_deadlock:
         candidates = (replace(each, blocking=False) for each in candidates if each.guard or each.sanitize)
-    return next((settings for settings in candidates if settings not in tried), None)
+    return next((settings for settings in candidates if _way(settings) not in tried), None)
+
+
+def _way(settings: Settings) -> Hashable:
+    """What tells one rerun from another. There are few ways and each is tried once, so `--deep` comes to an end."""
+    return settings.describe(), settings.dump, settings.own_kernels
 
 
 def with_limit(rerun: Settings | None, done: Done) -> Settings | None:
@@ -65,14 +70,17 @@ def _checks(done: Done, has_sanitizer: bool) -> Iterator[Settings]:
     floods = any(diagnosis.obstacle == "sanitizer-flooded" for _, diagnosis in done)
     for tool in DEEP_TOOLS if has_sanitizer else ():
         sees_tensors = tool in ("memcheck", "initcheck")
+        tries = {_way(settings): each for settings, each in done if settings.sanitize == tool}
         check = replace(
             first.for_a_slow_start(),
             sanitize=tool,
+            # It takes GPU memory for each launch in the queue, which for a training loop is more than a card has.
+            blocking=first.blocking or any(each.obstacle == "sanitizer-overloaded" for each in tries.values()),
             guard="end" if sees_tensors and captures else None,
-            own_kernels=not sees_tensors or (tool == "initcheck" and floods),
+            own_kernels=not sees_tensors or (tool == "initcheck" and (floods or plain.uses_tma)),
+            after_tma=tool == "initcheck" and plain.uses_tma,
         )
-        tries = {(settings.guard, settings.own_kernels): each for settings, each in done if settings.sanitize == tool}
-        if (check.guard, check.own_kernels) not in tries and not any(each.judged for each in tries.values()):
+        if _way(check) not in tries and not any(each.judged for each in tries.values()):
             yield check
 
 
@@ -94,9 +102,8 @@ def _candidates(known: Diagnosis, done: Done, has_sanitizer: bool) -> Iterator[S
         sides = SIDES[::-1] if known.miss and known.miss.where == "before" else SIDES
         misaligned = known.access is not None and known.access.misaligned
         yield from (replace(best, guard=side, blocking=True) for side in sides if not misaligned)
-    if (not known.launched_at or (known.launch_inferred and not best.blocking)) and (
-        known.outcome in KERNEL_FAULTS or known.kernel
-    ):
+    lacks_line = known.has_python and (not known.launched_at or (known.launch_inferred and not best.blocking))
+    if lacks_line and (known.outcome in KERNEL_FAULTS or known.kernel):
         if known.kernel is None or known.kernel.grid is not None:
             yield replace(best, blocking=True)
         if known.outcome in KERNEL_FAULTS:

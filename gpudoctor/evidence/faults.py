@@ -38,6 +38,7 @@ class SanitizerFinding:
     line: int | None = None  # of the first record, in a text report
     highest_address: int | None = None  # over all the records; `access` has the lowest
     set_aside: bool = False  # an error that --deep takes to be harmless, and so has no outcome
+    launched_by: str | None = None  # the name of the program or library that called CUDA, or BY_GRAPH
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,7 @@ class Process:
     guard_summary: GuardSummary | None = None
     recorded: LaunchMatch | None = None
     stream_races: tuple[StreamRace, ...] = ()
+    uses_tma: bool = False  # looked for only under --deep
     recorded_error: int | None = None  # the first that the recorder saw end a context
     memory: MemoryCensus | None = None  # if an out-of-memory error ended it
     trace: Trace | None = None  # its last collectives, from torch's flight recorder

@@ -42,6 +42,7 @@ class Settings:
     deep: bool = False  # it is one of the attempts of --deep
     lacks_sanitizer: bool = False  # --deep found no compute-sanitizer to go on with
     own_kernels: bool = False  # the sanitizer was to report nothing of torch's and NVIDIA's kernels
+    after_tma: bool = False  # a first run used TMA, so initcheck's reports may be false
 
     @property
     def looks_for_races(self) -> bool:

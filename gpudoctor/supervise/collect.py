@@ -56,7 +56,7 @@ def with_evidence(
     if cut_off is not None:  # the dump that names a stuck kernel ends its context
         processes = [replace(each, recorded_error=None) for each in processes]
     if recorder_folder and attempt.settings.looks_for_races and attempt.status == 0:
-        processes = [_with_silent_races(each, recorder_folder) for each in processes]
+        processes = [_with_healthy_recording(each, recorder_folder) for each in processes]
     stall = attempt.stall
     if stall is not None:
         stall = replace(stall, processes=tuple(replace(each, host=socket.gethostname()) for each in stall.processes))
@@ -95,12 +95,17 @@ def _with_end(process: Process, seen: Process) -> Process:
     return process if process.probed else replace(process, **{name: getattr(seen, name) for name in fields})
 
 
-def _with_silent_races(process: Process, recorder_folder: Path) -> Process:
+def _with_healthy_recording(process: Process, recorder_folder: Path) -> Process:
     from gpudoctor.evidence.recorder.files import read_recording
     from gpudoctor.evidence.recorder.races import silent_races
+    from gpudoctor.evidence.sanitizer.library_kernels import may_use_tma
 
     recording = None if process.recorded else read_recording(recorder_folder, process.pid)
-    return replace(process, stream_races=silent_races(recording)) if recording else process
+    if recording is None:
+        return process
+    kernels = {each.shape.function for each in recording.records if each.shape}
+    uses_tma = any(may_use_tma(each.symbol, (size for _, size in each.parameters)) for each in kernels)
+    return replace(process, stream_races=silent_races(recording), uses_tma=uses_tma)
 
 
 def _with_guard_summary(process: Process, local_folder: Path) -> Process:

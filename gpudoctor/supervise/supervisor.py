@@ -270,7 +270,8 @@ def _with_evidence(attempt: Attempt, watch: Watch, workspace: Workspace, recorde
         from gpudoctor.supervise.launch.sanitizer import read_sanitizer_folder
 
         trusts_libraries = attempt.settings.deep and attempt.settings.sanitize != "memcheck"
-        report = collect.with_source_text(read_sanitizer_folder(workspace.folder / SANITIZER_FOLDER, trusts_libraries))
+        folder = workspace.folder / SANITIZER_FOLDER
+        report = collect.with_source_text(read_sanitizer_folder(folder, trusts_libraries))
     return collect.with_evidence(
         attempt,
         watch.monitor,

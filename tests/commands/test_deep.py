@@ -12,6 +12,22 @@ from gpudoctor.system.toolkit import find_tool
 HEALTHY = "import os\nfrom launching import *\nvalues = allocate(4096)\nlaunch(kernel('k'), values, 1)\n"
 TOOLS = ["memcheck", "initcheck", "racecheck", "synccheck"]
 IN_TORCH = ["uninit", "at::native::reduce_kernel"]
+MATRIX_PRODUCT = "launch(kernel('nvjet_tst_128x256_64x4'), values, 1)"
+REPLAYED = ["main [0x8efc] in bugs", "at::cuda::CUDAGraph::replay() [0x8efc] in libtorch_cuda.so"]
+ONE_RUN = ["0x7f7e28800", "0x7f38b4800"]  # the XML and the text are of two runs, and are paired by address
+NO_LINES = [[" in bugs.cu:5", ""], ["<path>/tmp/w/bugs.cu</path>", ""], ["<line>5</line>", ""]]
+AFTER_AN_UNKNOWN_KERNEL = [
+    "========= COMPUTE-SANITIZER\n",
+    """========= COMPUTE-SANITIZER
+========= Uninitialized __global__ memory read of size 4 bytes
+=========     at regular_fft+0x50
+=========     by thread (0,0,0) in block (0,0,0)
+=========     Address 0x7f0000000000
+=========     Saved host backtrace up to driver entry point at kernel launch time
+=========         Host Frame: at::cuda::CUDAGraph::replay() [0x8efc] in libtorch_cuda.so
+=========
+""",
+]
 SAME_TENSOR = ["size 1,024 bytes", "size 1,001 bytes"]
 FLOOD = ["========= ERROR SUMMARY", "========= ERROR SUMMARY: 9 errors were not printed.\n========= ERROR SUMMARY"]
 
@@ -39,9 +55,16 @@ def test_a_healthy_program_gets_every_check(deep):
     finished = deep()
     assert (finished.status, finished.result["outcome"], finished.ran) == (0, "ok", ["guard", *TOOLS])
     assert [each["--tool"] for each in finished.calls] == TOOLS
-    assert ["--kernel-name-exclude" in each for each in finished.calls] == [False, False, True, True]
+    excluded = [each.get("--kernel-name-exclude", "").partition("=")[0] for each in finished.calls]
+    assert excluded == ["kns", "", "regex", "regex"]
     assert "compute-sanitizer racecheck, for at most" in finished.stderr
     assert "Checked       guard, memcheck, initcheck, racecheck, synccheck" in doctor("explain").stdout
+
+
+@pytest.mark.parametrize("options, status", [([], 0), (["--no-record"], 2)])
+def test_only_a_recording_shows_that_a_short_program_had_nothing_to_check(recordable_driver, options, status):
+    finished = doctor("run", "--deep", *options, "--", "true")
+    assert finished.status == status and ("No check ran" in finished.stdout + finished.stderr) == bool(status)
 
 
 @pytest.mark.slow
@@ -91,6 +114,43 @@ def test_a_report_in_torchs_own_kernel_is_a_note(deep):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("edits, status", [([], 1), (NO_LINES, 2), ([IN_TORCH, *NO_LINES], 0)])
+def test_a_kernel_is_not_torchs_because_torch_replays_its_graph(deep, edits, status):
+    finished = deep(initcheck=[["init", ONE_RUN, REPLAYED, *edits]])
+    assert finished.status == status
+    assert ("CUDA graph" in (finished.result["unable"] or "")) == (status == 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more, status", [("", 1), (MATRIX_PRODUCT, 2)])
+def test_the_programs_kernel_is_named_before_one_in_a_graph_that_may_be_a_librarys(deep, more, status):
+    finished = deep(more, initcheck=[["init", ONE_RUN, AFTER_AN_UNKNOWN_KERNEL]])
+    assert finished.status == status
+    if status == 1:
+        assert finished.result["kernel"]["name"] == "uninit"
+    else:
+        assert "in uninit at " in finished.result["unable"]
+
+
+@pytest.mark.slow
+def test_after_a_matrix_product_initchecks_report_is_neither_ok_nor_a_bug(deep):
+    finished = deep(MATRIX_PRODUCT, initcheck=[["init"]])
+    assert (finished.status, finished.result["outcome"]) == (2, None)
+    assert finished.ran == ["guard", "memcheck", "racecheck", "synccheck"]
+    assert "in uninit at " in finished.result["unable"] and "--guard --poison" in finished.result["unable"]
+    assert doctor("explain", "--json").result["unable"] == finished.result["unable"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "reports, status",
+    [({"initcheck": [["init", IN_TORCH]]}, 0), ({"initcheck": [["init"]], "racecheck": [["race"]]}, 1)],
+)
+def test_a_matrix_product_changes_no_other_verdict(deep, reports, status):
+    assert deep(MATRIX_PRODUCT, **reports).status == status
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("then, status", [(["ok"], 0), (["init"], 1), (["init", IN_TORCH, FLOOD], 2)])
 def test_a_flood_of_those_is_suppressed_and_the_check_made_again(deep, then, status):
     finished = deep(initcheck=[["init", IN_TORCH, FLOOD], then])
@@ -118,6 +178,23 @@ def test_what_only_the_sanitizer_provokes_is_not_the_programs_bug(deep, trouble)
     finished = deep(f"if os.environ.get('STAND_IN_TOOL') == 'racecheck': {trouble}", "--timeout", "10")
     assert (finished.status, finished.result["outcome"]) == (2, None)
     assert finished.ran == ["guard", "memcheck", "initcheck", "synccheck"]
+
+
+@pytest.mark.slow
+def test_a_sanitizer_that_fills_the_gpu_is_run_again_with_launches_blocking(deep):
+    finished = deep("""
+        if os.environ.get("STAND_IN_TOOL") == "memcheck" and not os.environ.get("CUDA_LAUNCH_BLOCKING"):
+            raise RuntimeError("CUDA out of memory. Tried to allocate 64.00 MiB")
+    """)
+    assert (finished.status, [each["--tool"] for each in finished.calls]) == (0, ["memcheck", *TOOLS])
+
+
+@pytest.mark.slow
+def test_a_fault_of_the_sanitizers_own_is_not_the_programs_bug(deep):
+    code = "if os.environ.get('STAND_IN_TOOL') == 'racecheck': exit(meet_error())"
+    finished = deep(code, racecheck=[["internal"], ["internal"]])
+    assert (finished.status, finished.ran) == (2, ["guard", "memcheck", "initcheck", "synccheck"])
+    assert "failed to handle a hardware exception" in finished.result["unable"]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from gpu_files import damaged, real_report
 from gpudoctor.evidence.code import Allocation, Kernel, SourceLine
 from gpudoctor.evidence.demangle import demangle, short_name
 from gpudoctor.evidence.outcome import Outcome
-from gpudoctor.evidence.sanitizer.library_kernels import is_library_kernel
+from gpudoctor.evidence.sanitizer.library_kernels import is_library_kernel, is_likely_harmless
 from gpudoctor.evidence.sanitizer.text import read_sanitizer_text
 from gpudoctor.evidence.sanitizer.xml import is_sanitizer_xml, read_sanitizer_xml
 
@@ -230,3 +230,38 @@ def test_libraries_kernels_are_known_mangled_or_not(symbol, is_librarys):
     assert is_library_kernel(Kernel(symbol)) == is_librarys
     full_name = demangle(symbol)
     assert is_library_kernel(Kernel(short_name(full_name), full_name)) == is_librarys
+
+
+@pytest.mark.parametrize(
+    "frames, launched_by, is_harmless",
+    [
+        (["Host Frame: [0x2f4ca] in libcudnn_engines_precompiled.so.9"], "libcudnn_engines_precompiled.so.9", True),
+        (
+            ["Host Frame: run(int) [0x1] in my_ops.so", "Host Frame: at::native::f [0x2] in libtorch_cuda.so"],
+            "my_ops.so",
+            False,
+        ),
+        (
+            [
+                *("Host Frame:cuLaunchKernel [0x1]", "in /usr/lib/libcuda.so.1"),
+                *("Host Frame:cudaLaunchKernel [0x2]", "in /lib/libcudart.so.12"),
+                *("Host Frame:f [0x3]", "in /torch/lib/libtorch_cuda.so"),
+            ],
+            "libtorch_cuda.so",
+            True,
+        ),
+        (["Host Frame: at::cuda::CUDAGraph::replay() [0x1] in libtorch_cuda.so"], "a CUDA graph", False),
+        (
+            [
+                *("Host Frame:cudaGraphLaunch [0x2]", "in /lib/libcudart.so.12"),
+                *("Host Frame: [0x3]", "in /torch/lib/libtorch_cuda.so"),
+            ],
+            "a CUDA graph",
+            False,
+        ),
+    ],
+)
+def test_a_kernel_with_any_name_is_known_by_the_library_that_launched_it(frames, launched_by, is_harmless):
+    headline = "Uninitialized __global__ memory read of size 4 bytes"
+    [finding] = said(headline, "    at nchwToNhwcKernel+0x50", *(f"    {each}" for each in frames)).findings
+    assert (finding.launched_by, is_likely_harmless(finding)) == (launched_by, is_harmless)

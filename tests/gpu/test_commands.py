@@ -135,6 +135,6 @@ def test_a_busy_gpu_is_no_hang():
 
 def test_a_synchronize_straight_after_a_stray_store_raises_as_it_does_alone():
     code = "import faults, torch; faults.unseen(); torch.cuda.synchronize(); print('went on')"
-    finished = run_python(args=["-c", code], env={"PYTHONPATH": str(PROGRAMS)})
+    finished = run_python(args=["-c", code], cwd=PROGRAMS)
     assert finished.result["launched_at"]["line"] == line_of(FAULTS, "put_one[(1,)](floats(), 2**40)")
     assert "went on" not in finished.stderr.splitlines()

@@ -55,3 +55,30 @@ def test_the_fixed_form_passes_every_check(run, number):
 def test_real_models_pass_every_check():
     finished = run_python("--deep", args=[PROGRAMS / "healthy.py", "three_models"], timeout=1800)
     assert finished.status == 0, finished.stdout
+
+
+def test_initcheck_does_not_blame_a_kernel_that_reads_a_matrix_product():
+    code = "import faults, torch; x = torch.ones(256, 256, device='cuda').bfloat16(); faults.get_one[(1,)](x @ x, x, 0)"
+    finished = run_python("--deep", args=["-c", code], cwd=PROGRAMS)
+    assert finished.status == 0 or "initcheck can miss what TMA wrote" in finished.result["unable"], finished.stdout
+
+
+def test_initchecks_suppressions_drop_the_reports_of_torchs_kernels_and_no_others():
+    code = (
+        "import faults, torch; x = torch.ones(256, 256, device='cuda').bfloat16(); x @ x\n"
+        "torch.empty(1 << 20, device='cuda').sum(); faults.get_one[(1,)](torch.empty_like(x), x, 0)"
+    )
+    finished = run_python("--deep", args=["-c", code], cwd=PROGRAMS)
+    assert finished.status == 2 and "in get_one" in finished.result["unable"]
+    assert not any(each.startswith("Not counted") for each in finished.result["notes"])
+
+
+def test_a_read_that_only_a_graphs_replay_makes_is_not_set_aside():
+    code = (
+        "import faults, torch; x = torch.ones(256, 256, device='cuda').bfloat16(); x @ x\n"
+        "faults.get_one[(1,)](x, x, 0); graph, unwritten = torch.cuda.CUDAGraph(), torch.empty_like(x)\n"
+        "with torch.cuda.graph(graph): faults.get_one[(1,)](unwritten, x, 0)\n"
+        "graph.replay()"
+    )
+    finished = run_python("--deep", args=["-c", code], cwd=PROGRAMS)
+    assert finished.status == 2 and "in get_one" in finished.result["unable"], finished.stdout

@@ -63,6 +63,18 @@ def sdpa():
             with sdpa_kernel(backend):
                 F.scaled_dot_product_attention(queries, queries, queries, is_causal=True).sum().backward()
             figures += figure(queries.grad)
+    return figures + decoding()
+
+
+def decoding():
+    """With few queries and many keys, FlashAttention splits the keys, and its last kernel writes past a tensor."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    figures = []
+    for heads, size in ((12, 64), (3, 96), (7, 128), (12, 64)):
+        queries, keys = (noise(1, heads, length, size, dtype=torch.half) for length in (1, 2000))
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            figures += figure(F.scaled_dot_product_attention(queries, keys, keys))
     return figures
 
 
@@ -174,7 +186,7 @@ def language(names=LANGUAGE_MODELS):
 
 
 def three_models():
-    return vision(["resnet18", "vit_tiny_patch16_224"]) + language(["llama"])
+    return vision(["resnet18", "vit_tiny_patch16_224"]) + language(["llama"]) + decoding()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Tell torch's and NVIDIA's own kernels from the program's, by name.
+"""Tell torch's and NVIDIA's own kernels from the program's, by name or by the library that launched them.
 
 They copy memory that was never written, such as padding and workspaces, and synchronise in ways that the sanitizer
 cannot follow. So its reports of races, barriers and uninitialised reads in them say little about the program.
 """
 
 import re
+from collections.abc import Iterable
 
 from gpudoctor.evidence.code import Kernel
 from gpudoctor.evidence.faults import SanitizerFinding
@@ -31,14 +32,40 @@ _STARTS = (
 )
 # Python and compute-sanitizer both read this syntax. The last kernels are torch's, in a namespace with no name.
 PATTERN = f"^(void |_ZN?[0-9]+)?({'|'.join(_STARTS)})|softmax_warp_(forward|backward)"
+# The files on a launch's host stack: those that pass it on, and then the one that made it.
+RUNTIME_FILE = "libcuda(rt)?[.-].*"
+LIBRARY_FILE = "lib(torch_cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|cutensor|nccl).*"
+# A graph's kernels can be anyone's, whoever replays it.
+BY_GRAPH = "a CUDA graph"
+# From Hopper on, these write their results through TMA.
+_WITH_TMA = re.compile("nvjet|[Ss]m(90|1[0-9][0-9])")
+_TENSOR_MAP_BYTES = 128
+# It writes up to 60 bytes past a tensor, which torch's rounding makes harmless. launches.c names it as well.
+OVERRUNNING_KERNEL = "flash_fwd_splitkv_combine_kernel"
 
 
 def is_library_kernel(kernel: Kernel) -> bool:
     return any(re.search(PATTERN, name) for name in (kernel.name, kernel.full_name) if name)
 
 
+def may_use_tma(symbol: str, parameter_sizes: Iterable[int]) -> bool:
+    """initcheck does not see all that TMA writes, by NVIDIA's release notes, and then reports the reads that follow."""
+    if _WITH_TMA.search(symbol):
+        return True
+    return _TENSOR_MAP_BYTES in parameter_sizes and not re.search(PATTERN, symbol)
+
+
 def is_likely_harmless(finding: SanitizerFinding) -> bool:
     """A bad address never is. A copy of unwritten bytes to the host, such as a struct's padding, has no kernel."""
     if finding.outcome is not Outcome.ERROR or finding.fatal:
         return False
-    return is_library_kernel(finding.kernel) if finding.kernel else finding.message.startswith("Host API")
+    if finding.kernel is None:
+        return finding.message.startswith("Host API")
+    return is_library_kernel(finding.kernel) or re.fullmatch(LIBRARY_FILE, finding.launched_by or "") is not None
+
+
+def may_be_a_librarys(finding: SanitizerFinding) -> bool:
+    """Whether it is a report that libraries often draw, in a graph's kernel that shows no sign of whose it is."""
+    if finding.outcome is not Outcome.ERROR or finding.fatal or finding.kernel is None:
+        return False
+    return finding.launched_by == BY_GRAPH and not finding.kernel.source

@@ -61,6 +61,7 @@ class Record:
     device_frames: list[DeviceFrame] = field(default_factory=list)  # innermost first
     python_frames: list[SourceLine] = field(default_factory=list)  # innermost first
     line: int | None = None
+    launched_by: str | None = None
 
 
 class FindingCollector:
@@ -127,6 +128,7 @@ def _finding(record: Record, context_dead: bool) -> SanitizerFinding:
         cuda_error=cuda_error,
         fatal=fatal,
         line=record.line,
+        launched_by=record.launched_by,
         highest_address=access.address if access else None,
     )
 

@@ -7,6 +7,7 @@ from gpudoctor.evidence.code import Allocation, Dim3, SourceLine
 from gpudoctor.evidence.faults import SanitizerFinding, SanitizerReport
 from gpudoctor.evidence.gaps import Gap
 from gpudoctor.evidence.outcome import Outcome
+from gpudoctor.evidence.sanitizer.library_kernels import BY_GRAPH, RUNTIME_FILE
 from gpudoctor.evidence.sanitizer.records import LONGEST_TEXT, MOST_FRAMES, DeviceFrame, FindingCollector, Record
 
 _PREFIX = "========="
@@ -48,6 +49,8 @@ _DEVICE_FRAME = re.compile(rf"(?:at |Device Frame: ?|(?:Read|Write) Thread {_DIM
 _RACE = re.compile(r"Race reported between (\w+) access at (.+)")
 _RACE_PARTNER = re.compile(r"and (\w+) access at (.+?)(?: \[\d+ hazards?\])?$")
 _PYTHON_FRAME = re.compile(r"Host Frame: ?(\S+) in (.+\.py|<[^<>]+>):(\d{1,9})$")
+_NATIVE_FILE = re.compile(r"(?:^|\] )in (?:/\S*/)?([^\s/:]+)$")
+_GRAPH_LAUNCH = re.compile(r"Host Frame: ?(?:cu(?:da)?GraphLaunch|at::cuda::CUDAGraph::replay)")
 _OFFSET_FIRST = re.compile(rf"({_HEX})(?: in (.+))?$")
 _OFFSET_LAST = re.compile(rf"[+:]({_HEX})$| \[({_HEX})\]$")
 _FILE_FIRST = re.compile(r"((?:[A-Za-z]:)?[^:()<>]+):(\d{1,9}):(.+)")
@@ -158,7 +161,8 @@ def _is_detail(text: str) -> bool:
 
 
 def _add_detail(record: Record, text: str) -> None:
-    if text.startswith("Host Frame"):
+    if text.startswith(("Host Frame", "in /")):  # before 2025 a native frame's file had a line of its own
+        record.launched_by = record.launched_by or _launcher(text)
         if (frame := _PYTHON_FRAME.match(text)) and len(record.python_frames) < MOST_FRAMES:
             record.python_frames.append(SourceLine(frame[2], int(frame[3]), frame[1]))
     elif address := _ADDRESS.match(text):
@@ -176,6 +180,14 @@ def _add_detail(record: Record, text: str) -> None:
         if not second_party and len(record.device_frames) < MOST_FRAMES:
             record.thread = record.thread or _dim(_THREAD.search(text))
             record.device_frames.append(_device_frame(place["place"]))
+
+
+def _launcher(text: str) -> str | None:
+    """None for a frame that only passes a launch on."""
+    if _GRAPH_LAUNCH.match(text):
+        return BY_GRAPH
+    native = _NATIVE_FILE.search(text)
+    return native[1] if native and not re.fullmatch(RUNTIME_FILE, native[1]) else None
 
 
 def _device_frame(text: str) -> DeviceFrame:

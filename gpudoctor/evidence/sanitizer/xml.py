@@ -45,13 +45,18 @@ def holds_sanitizer_xml(text: str) -> bool:
 def read_sanitizer_xml(stream: BinaryIO) -> SanitizerReport:
     findings = FindingCollector()
     gaps: dict[str, None] = {}
+    breakdown = None
     for text, whole in _records(stream, gaps):
         record = _record(_tree(text))
-        if record:
+        if record and record.headline.startswith("Internal Sanitizer Error"):  # it says nothing of the program
+            breakdown = breakdown or record.headline
+        elif record:
             findings.add(record)
         elif whole:
             gaps[Gap("damaged", "A record in compute-sanitizer's XML could not be read.")] = None
     found = findings.all()
+    if breakdown and not found:
+        return SanitizerReport(refusal=breakdown)
     if gaps and not found:
         return SanitizerReport(refusal="Its XML report is cut short or damaged, and holds no finding that can be read.")
     return SanitizerReport(found, gaps=(*gaps, *findings.gaps()))

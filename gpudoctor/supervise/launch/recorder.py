@@ -93,6 +93,7 @@ class Recorder:
         self._dump_folder = kept / DUMP_FOLDER
         self._launch_folder = kept / LAUNCH_FOLDER
         self._rescued: Replay | None = None
+        self._has_swept = False
         self._unavailable: Unrecorded | None = "sanitizer" if settings.sanitize else None
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._stopping = threading.Event()
@@ -137,7 +138,12 @@ class Recorder:
         self._listener.close()
 
     def with_results(self, attempt: Attempt) -> Attempt:
-        """Adds why the program was not recorded, and what became of its guilty launch."""
+        """Adds why the program was not recorded, and what became of its guilty launch.
+
+        Of a short program that is not Python, a recording may be the only sign that it used the GPU.
+        """
+        if attempt.backend is None and (self._has_swept or recorded_processes(self.folder)):
+            attempt = replace(attempt, backend="cuda")
         declined = (cast(Unrecorded, path.stem) for path in self.folder.glob(f"*.{protocol.UNRECORDED_SUFFIX}"))
         rescued = self._rescued
         process = next((each for each in attempt.processes if rescued and each.pid == rescued.pid), None)
@@ -174,6 +180,7 @@ class Recorder:
                 for pid in sorted(recorded_processes(self.folder))[_MOST_KEPT * self._settings.looks_for_races :]:
                     header = None if psutil.pid_exists(pid) else read_header(self.folder, pid)
                     if header and not header.error and not self._has_other_fault(pid):
+                        self._has_swept = True
                         for path in self.folder.glob(f"{pid}.*"):
                             path.unlink()
 

@@ -20,6 +20,7 @@ _PADDING_BYTES = 4096
 # Handled API errors count towards the limit, and at the default of 100 could crowd out the fault. With no limit, a
 # faulting grid writes gigabytes: each record of a Python program takes some 7 KB.
 _PRINT_LIMIT = 2000
+_MOST_RUNTIME_FRAMES = 4  # on top of a host stack, with the driver's
 
 
 def sanitizer_command(
@@ -39,7 +40,7 @@ def sanitizer_command(
     argv = [str(program), "--tool", tool, "--target-processes", "all", "--launch-timeout", "0"]
     argv += ["--print-limit", str(_PRINT_LIMIT), "--xml", "--save", f"{stem}.xml", "--log-file", f"{stem}.txt"]
     if tool == "memcheck":
-        argv += ["--padding", str(_PADDING_BYTES)]
+        argv += ["--padding", str(_PADDING_BYTES), "--kernel-name-exclude", f"kns={library_kernels.OVERRUNNING_KERNEL}"]
     if own_kernels:
         argv += _without_library_kernels(tool, folder)
     # torch's cache hands out pieces of large blocks, which to the sanitizer are all valid and soon all initialised.
@@ -48,12 +49,24 @@ def sanitizer_command(
 
 
 def _without_library_kernels(tool: str, folder: Path) -> list[str]:
-    """initcheck must still see what they write, so there they run under it, and only their reports are dropped."""
+    """initcheck must still see what they write, so there they run under it, and only their reports are dropped.
+
+    A suppression sees a kernel's name without its namespace, so torch's are known by the top of their host stacks.
+    That must be a kernel's launch, since torch also replays graphs that hold the program's own kernels.
+    """
+    whole_name = f".*({library_kernels.PATTERN}).*"
     if tool != "initcheck":
-        return ["--kernel-name-exclude", f"regex={library_kernels.PATTERN}"]
-    rule = f"<kind>Initcheck</kind><where><func>{escape(f'.*({library_kernels.PATTERN}).*')}</func></where>"
+        return ["--kernel-name-exclude", f"regex={whole_name}"]
+    runtime, library = (
+        f"<frame><module>(.*/)?{name}</module></frame>"
+        for name in (library_kernels.RUNTIME_FILE, library_kernels.LIBRARY_FILE)
+    )
+    rules = [f"<where><func>{escape(whole_name)}</func></where>"]
+    launch = "<frame><func>cuLaunch.*</func></frame>"
+    rules += [f"<hostStack>{launch}{runtime * depth}{library}</hostStack>" for depth in range(_MOST_RUNTIME_FRAMES)]
+    records = "".join(f"<record><kind>Initcheck</kind>{rule}</record>" for rule in rules)
     path = folder.absolute() / "suppressions.xml"
-    path.write_text(f"<ComputeSanitizerOutput><record>{rule}</record></ComputeSanitizerOutput>\n")
+    path.write_text(f"<ComputeSanitizerOutput>{records}</ComputeSanitizerOutput>\n")
     return ["--suppressions", str(path)]
 
 
