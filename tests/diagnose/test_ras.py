@@ -1,11 +1,11 @@
-"""Replies of NCCL's RAS service, read and judged. They are built after NCCL's source, and are not real ones."""
+"""Replies of NCCL's RAS service, read and judged. Those of larger jobs are built after NCCL's source."""
 
 import json
 import runpy
 from dataclasses import replace
 
 import pytest
-from doctor import PROGRAMS
+from doctor import FIXTURES, PROGRAMS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -146,3 +146,16 @@ def test_a_damaged_reply_is_read_or_refused(start, length, insert):
     assert report.gap is None or report == RasReport(gap=report.gap)
     assert read(data[: min(start, len(data) - 3)]).gap == "unreadable"
     diagnose_stall(Stall(60, 0, ras=report))
+
+
+@pytest.mark.parametrize("name, words", [("late", "Rank 1 is late for the AllReduce"), ("unresponsive", "Rank 1 ")])
+def test_real_replies_name_rank_1(name, words):
+    peers = {15314 + number: Peer(15314 + number, 0, number) for number in range(3)}
+    data = (FIXTURES / "collectives" / f"ras-{name}.json").read_bytes()
+    report = read_ras_reply(data, LocalJob({"127.0.0.1"}, peers, 3))
+    seen = tuple(
+        ProcessStack(pid, "python", True, SLEEPS if peer.rank == 1 else WAITS, peer.rank) for pid, peer in peers.items()
+    )
+    diagnosis = diagnose_stall(Stall(60, 0, "spinning", seen, ras=report), ())
+    assert diagnosis.rank == 1 and words in diagnosis.message, diagnosis.message
+    assert report.unresponsive == ((peers[15315],) if name == "unresponsive" else ())

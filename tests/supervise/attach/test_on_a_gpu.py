@@ -72,7 +72,8 @@ def test_a_backtrace_of_the_host_is_no_kernel():
     assert read_debugged_kernel("No CUDA kernels.\n#0  0x00007f01 in main () at main.c:3\n") is None
 
 
-@pytest.mark.parametrize("code", [WAITS, pytest.param(POLLS, marks=slow)])
+@slow
+@pytest.mark.parametrize("code", [WAITS, POLLS])
 def test_a_spinning_kernel_is_named(machine, code):
     pid = machine.start(code)
     machine.gpu(pid, load=100)
