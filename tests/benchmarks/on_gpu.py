@@ -166,15 +166,15 @@ def autopsy(repeats):
     assert result["access"]["address"] and not result["access"]["inferred"], result["access"]
     steps = re.search(r"(\d+) steps", done.stderr)[1]
     print(f"{steps} steps, then a fault: {ours:.2f} s to the address", flush=True)
-    for name, memcheck in {"tuned memcheck": TUNED_MEMCHECK, "memcheck": MEMCHECK}.items():
-        rerun = timed(["timeout", "--signal=KILL", f"{20 * ours + 1:.0f}", *memcheck, *job, f"{steps} steps"])
-        if "Invalid __global__" in rerun.stdout:
-            ending = "found it"
-        elif rerun.seconds > 20 * ours:
-            ending = "was cut off"
-        else:
-            ending = f"ended with {(rerun.stdout[:600] + rerun.stderr[-600:])!r}"
-        print(f"{name} {ending} after {rerun.seconds:.0f} s", flush=True)
+    memcheck = [*MEMCHECK, "--force-synchronization-limit", "64"]  # with no limit it runs out of GPU memory
+    rerun = timed(["timeout", "--signal=KILL", f"{20 * ours + 1:.0f}", *memcheck, *job, f"{steps} steps"])
+    if "Invalid __global__" in rerun.stdout:
+        ending = "found it"
+    elif rerun.seconds > 20 * ours:
+        ending = "was cut off"
+    else:
+        ending = f"ended with {(rerun.stdout[:600] + rerun.stderr[-600:])!r}"
+    print(f"memcheck {ending} after {rerun.seconds:.0f} s", flush=True)
 
 
 def bisect(repeats):
@@ -257,20 +257,21 @@ def detection(repeats):
         "--deep": [*DOCTOR, "run", "--deep", "--"],
     }
 
-    def cell(command, kernel):
-        done = timed(command)
-        text = done.stdout + done.stderr
-        named = re.search(rf"(?:=+ .*?at|Kernel) +(?:void |\S*::)?{kernel}", text)
-        caught = named or re.search("illegal memory access|misaligned address|ILLEGAL ACCESS|  Warning  ", text)
-        verdict = "names it" if named else "catches it" if caught else "cannot run" if done.returncode else "misses it"
-        return f"{verdict}, {done.seconds:.0f} s"
-
     print(f"{'':18}" + "".join(f"{way:18}" for way in ways))
     with tempfile.TemporaryDirectory() as folder:
         programs = {bug: ([*FAULTS, bug], kernel) for bug, kernel in BUGS.items()} | dict(silent_cases(Path(folder)))
         for name, (command, kernel) in programs.items():
-            cells = (cell([*prefix, *command], kernel) for prefix in ways.values())
+            cells = (detection_cell([*prefix, *command], kernel) for prefix in ways.values())
             print(f"{name[:17]:18}" + "".join(f"{text:18}" for text in cells), flush=True)
+
+
+def detection_cell(command, kernel):
+    done = timed(command)
+    text = done.stdout + done.stderr
+    named = re.search(rf"(?:=+ .*?at|Kernel) +(?:void |\S*::)?{kernel}", text)
+    caught = named or re.search("illegal memory access|misaligned address|ILLEGAL ACCESS|  Warning  ", text)
+    verdict = "names it" if named else "catches it" if caught else "cannot run" if done.returncode else "misses it"
+    return f"{verdict}, {done.seconds:.0f} s"
 
 
 def silent_cases(folder):
