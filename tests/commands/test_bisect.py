@@ -45,6 +45,7 @@ def test_a_reproducer_that_ran_while_the_search_went_on_is_the_answers():
     assert "n=129" in Path(answer["reproducer"]["script"]).read_text()
 
 
+@pytest.mark.slow
 def test_another_failure_is_neither_a_pass_nor_the_bug(program):
     command = program(
         "if n < 6: raise ValueError('rejected')\nif n in (9, 10): raise MemoryError\nif n >= 11: os.abort()"
@@ -143,6 +144,7 @@ def test_which_scripts_may_be_forked(tmp_path, source, is_safe):
     assert not can_fork(["torchrun", str(tmp_path / "a.py")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words, said",
     [

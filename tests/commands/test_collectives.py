@@ -19,6 +19,7 @@ def calls(result):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, expected",
     [

@@ -58,6 +58,7 @@ def test_a_pipe_gives_the_cause_its_line_and_its_victims(words):
     assert "Line 3" in done.stdout and "line 4: RuntimeError" in done.stdout and "gpudoctor run --deep" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_content_tells_inputs_apart(tmp_path, saved, pack):
     run_file = (saved / "run.json").read_bytes()
@@ -137,6 +138,7 @@ def test_a_missing_file_and_a_folder_of_no_runs_are_named(tmp_path):
     assert "gone.log: It cannot be read: No such file" in done.stderr and "holds no saved run" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_saved_run_is_found_by_any_of_its_parts(saved):
     for name in (saved, saved / "run.json", saved / "1-plain", saved.parent):
         result = doctor("explain", "--json", name).result

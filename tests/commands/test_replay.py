@@ -73,6 +73,7 @@ def test_a_file_that_is_cut_short(launch, name):
     refused(doctor("replay", launch), "Copy the folder again")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change, words",
     [

@@ -60,6 +60,7 @@ def test_the_report_has_every_part_and_the_bundle_gives_the_same_diagnosis(tmp_p
         assert opened[field] == ran[field]
 
 
+@pytest.mark.slow
 def test_secrets_of_the_run_appear_nowhere(tmp_path):
     variable, argument = (f"{secrets.token_hex(6)}.{secrets.token_hex(6)}" for _ in range(2))
     printed = f"hf_{secrets.token_hex(16)}"

@@ -68,6 +68,7 @@ def test_git_bisect(code, status):
     assert run_code(code, "--git-bisect", "crash").status == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words, said",
     [
@@ -186,6 +187,7 @@ def test_version():
     assert doctor("--version").stdout == f"gpudoctor {gpudoctor.__version__}\n"
 
 
+@pytest.mark.slow
 def test_the_supervisor_never_imports_torch():
     code = "import atexit, sys; atexit.register(lambda: print(sorted({'torch', 'triton'} & set(sys.modules))))\n"
     command = [sys.executable, "-c", code + "import gpudoctor.__main__", "run", "rope-offset/equal", *CPU]

@@ -17,6 +17,7 @@ def explain(content):
     return doctor("explain", "--json", input=content).result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -53,6 +53,7 @@ def test_any_damage_makes_a_missing_node(shared, nodes, damage):
     assert find_job(shared).missing_names == find_job(nodes[0]).missing_names == [nodes[2].name]
 
 
+@pytest.mark.slow
 def test_every_way_of_opening_the_job_misses_it(tmp_path, shared, nodes):
     DAMAGES["cut"](nodes[2] / "run.json")
     assert "A node is missing" in doctor("report", shared, "--bundle", tmp_path / "bug.zip").stdout
@@ -60,6 +61,7 @@ def test_every_way_of_opening_the_job_misses_it(tmp_path, shared, nodes):
     assert misses_a_node(*nodes) == misses_a_node(*(node / "run.json" for node in nodes)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", ["", "run.json"])
 def test_a_node_without_permission_is_missing(shared, nodes, closed):
     (nodes[2] / closed).chmod(0)

@@ -99,6 +99,7 @@ NCCL_FAILS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "name"),
     [

@@ -45,6 +45,7 @@ def job(tmp_path):
     return lambda script: doctor("run", "--json", "--", "bash", "-c", f"PATH=$PWD:$PATH; {script}", cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script, outcome, exception",
     [
@@ -85,9 +86,9 @@ def test_a_shell_does_not_hide_a_failure(job, script, outcome, exception):
         ("if python answers.py; then echo yes; fi", "exit status 1"),
         ("python floods.py | head -1", "its reader had left"),
         ("python -c 'import os; os.kill(os.getpid(), 9)' | cat", "its end is unchecked"),
-        pytest.param("python sleeps.py", "mentions a failure", marks=pytest.mark.slow),
+        ("python sleeps.py", "mentions a failure"),
         ("python talks.py | cat; sleep 1", "mentions a failure"),
-        pytest.param("python pools.py", "mentions a failure", marks=pytest.mark.slow),
+        ("python pools.py", "mentions a failure"),
     ],
 )
 @pytest.mark.slow

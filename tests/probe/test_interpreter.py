@@ -113,6 +113,7 @@ def test_a_triton_that_cannot_be_hooked_is_reported(tmp_path, interpret, damage,
     assert reason in event["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version, ending", [("2.1.0", "pass"), ("3.2.0", "triton.fails"), ("3.3.1+git0a1b", "pass")])
 def test_an_old_triton_is_never_ok_and_never_the_programs_fault(tmp_path, version, ending):
     (tmp_path / "triton.py").write_text(f"__version__ = {version!r}")

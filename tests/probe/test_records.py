@@ -58,12 +58,14 @@ def test_an_exception_that_a_test_runner_left_behind_did_not_end_the_program():
     assert process.uncaught and process.exit_status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code, status", [("raise SystemExit(3)", 3), ("exit('no')", 1), ("import os; os._exit(4)", 4)])
 def test_the_status_that_a_wrapper_hides_is_recorded(code, status):
     [process] = attempt_of("sh", "-c", '"$0" -c "$1"; true', sys.executable, code).processes
     assert process.exit_status == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices, asks, found_none", [(0, True, True), (0, False, False), (2, True, False)])
 def test_a_program_that_asks_for_a_gpu_and_finds_none(tmp_path, devices, asks, found_none):
     (tmp_path / "torch.py").write_text(f"class _C: _cuda_getDeviceCount = lambda: {devices}")
@@ -88,6 +90,7 @@ def test_a_process_with_the_driver_and_no_probe_is_recorded(stand_in_driver):
     assert attempt.unprobed and [(each.probed, each.used_gpu) for each in attempt.processes][1:] == [(False, True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["RANK", "PMI_RANK"])
 @pytest.mark.parametrize("launcher", ["torchrun", "launch.py"])
 def test_a_launcher_is_no_rank_though_its_node_has_one(tmp_path, variable, launcher):

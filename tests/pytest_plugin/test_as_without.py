@@ -154,6 +154,7 @@ def test_it_ends_as_it_does_alone(run, name):
     assert run(FORMS[name], "--gpudoctor") == run(FORMS[name])
 
 
+@pytest.mark.slow
 def test_workers_under_xdist_get_the_flags(run):
     form = Form(FLAGS, start="-X dev -X mine=1 -O -B -m pytest", options="-p xdist.plugin")
     assert run(form, "--gpudoctor", "-n", "1")[2] == run(form)[2] != ""

@@ -212,6 +212,7 @@ def test_a_hang_on_the_gpu_is_run_again_with_the_dump_armed(suite, tmp_path, mon
     assert "The GPU is spinning" in suite.texts()["test_hangs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope, guilty", [("function", "test_first"), ("session", "test_last")])
 def test_a_fault_in_a_teardown_fails_the_test_that_it_follows(suite, scope, guilty):
     suite.write(f"""
@@ -225,6 +226,7 @@ def test_a_fault_in_a_teardown_fails_the_test_that_it_follows(suite, scope, guil
     assert (suite.summary, list(suite.texts())) == ("1 failed, 1 passed", [guilty])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope, mishap", [("module", "gpu.fault()"), ("session", "crash()"), ("class", "crash()")])
 def test_a_shared_fixture_that_ends_a_process_is_not_set_up_again(suite, scope, mishap):
     suite.write(f"""
@@ -245,6 +247,7 @@ def test_a_shared_fixture_that_ends_a_process_is_not_set_up_again(suite, scope, 
     assert all("fixture 'model'" in text for text in [*suite.texts().values(), *suite.texts("error").values()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, mishap, word", [("test_bad.py", "gpu.fault()", "ILLEGAL ACCESS"), ("more/conftest.py", "crash()", "CRASH")]
 )
@@ -274,6 +277,7 @@ def test_a_mock_of_ctypes_does_not_blind_the_check(suite):
     assert list(suite.run("--gpudoctor").texts()) == ["test_faults"]
 
 
+@pytest.mark.slow
 def test_maxfail_and_last_failed_count_across_processes(suite):
     suite.write("""
         def test_a(): mark("a"); crash()

@@ -41,6 +41,7 @@ def test_a_healthy_machine(examine):
     assert (gpu.throttling, gpu.nvlinks, gpu.peers, gpu.mig) == (["power cap"], 18, {"0": "NVLink"}, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mishaps", "name", "status", "detail"),
     [

@@ -70,6 +70,7 @@ SAME_LINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SAME_LINES)
 def test_the_way_of_saving_changes_nothing(form):
     def summary(content):

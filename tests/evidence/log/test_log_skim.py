@@ -29,6 +29,7 @@ def test_a_failure_is_found_in_the_middle(text):
     assert (buried.outcome, buried.line, buried.stack) == (alone.outcome, alone.line + 400, alone.stack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [

@@ -25,6 +25,7 @@ int main(void) {
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["library path", "run path", "both"])
 def test_a_program_built_against_the_recorder_gets_the_driver_that_it_would_alone(
     where, recorded, recorder_library, recordable_driver_folder

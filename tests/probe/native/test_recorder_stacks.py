@@ -44,6 +44,7 @@ def test_stacks_are_pythons_own(recorded, python):
     assert [each.owner for each in recorded.launches()] == [expected[0], 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_launch_in_backward_has_its_node_and_forward_line(recorded):
     recorded.run("""
         import threading, torch

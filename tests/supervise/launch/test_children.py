@@ -49,6 +49,7 @@ def test_outcomes_of_python(code, outcome):
     assert (finished.result["outcome"], finished.status) == (outcome, int(outcome != "ok"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script, outcome",
     [
@@ -106,6 +107,7 @@ def test_a_flood_keeps_its_start_its_first_error_and_its_end():
     assert len(log) < 3 * PART_BYTES
 
 
+@pytest.mark.slow
 def test_no_descendant_outlives_the_run(tmp_path):
     code = f"""
         import os, signal, time
@@ -137,6 +139,7 @@ def test_signals_reach_the_child(number):
     assert (child.returncode, stderr) == (128 + number, "saved\n") and "INTERRUPTED" in stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words, number",
     [

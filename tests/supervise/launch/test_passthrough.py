@@ -37,6 +37,7 @@ def test_another_job_in_the_same_file_is_no_evidence(tmp_path):
     assert b"ERROR" in done.stderr and b"ILLEGAL" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option", ["--json", "--deep", "--repeat=2", "--expect=ok", "--git-bisect=hang", "--guard=both", "--timeout=-1"]
 )
@@ -86,6 +87,7 @@ def test_a_job_that_ran_out_of_time_does_not_succeed(on_sigterm, status):
     assert done.status == status and "TIMEOUT" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--json"]])
 @pytest.mark.parametrize("buffering", ["", "PYTHONUNBUFFERED=1"])
 def test_a_full_output_is_said_in_one_line(tmp_path, options, buffering):

@@ -31,6 +31,7 @@ def verdict(job):
     return result["outcome"], done.status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number, then, outcome, status",
     [

@@ -151,6 +151,7 @@ def test_a_timeout_is_a_hang_only_without_progress():
     assert doctor("run", "--json", "--stall", "1", "--", "sleep", "100").result["outcome"] == "hang"
 
 
+@pytest.mark.slow
 def test_stacks_need_no_ptrace(tmp_path):
     (tmp_path / "stuck.py").write_text("import ctypes\n\ndef wait():\n    ctypes.PyDLL(None).sleep(100)\n\nwait()\n")
     code = "from gpudoctor.supervise import stacks; stacks._by_py_spy = lambda pid: []\nimport gpudoctor.__main__"
