@@ -44,14 +44,18 @@ def close() -> bool:
     recorded.announce_exit(driver)
     if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) in _NO_USABLE_GPU:
         failures.record_no_gpu()
-    for device in active_devices(driver):
-        result = _bounded_check(driver, device)
+    devices, settles = active_devices(driver), True
+    # Once every device has finished its work, one quiet spell of the driver speaks for them all.
+    are_idle = all(_bounded_check(driver, device, settles=False) for device in devices[1:])
+    for device in devices:
+        result = _bounded_check(driver, device, settles)
         if result is None:
             emit(protocol.Closing(device, finished=False))
             if not os.environ.get(protocol.MPS_VARIABLE):  # there a dump would end other clients' work too
                 _dump_running_kernel()
             return False
         emit(protocol.Closing(device, finished=True, **result._asdict()))
+        settles = settles and not (are_idle and result == Checked())
         if result.error:
             is_well = False
             failures.record_memory()
@@ -77,15 +81,15 @@ def active_devices(driver: Any) -> list[int]:
     ]
 
 
-def check(driver: Any, device: int) -> Checked:
-    """Wait for the device."""
+def check(driver: Any, device: int, settles: bool = True) -> Checked:
+    """Wait for the device, and with `settles` for a fault that the driver may still have in hand."""
     context = ctypes.c_void_p()
     error = driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) or driver.cuCtxPushCurrent_v2(context)
     if error:
         return Checked(error, sticky=True)
     try:
         error, settled = driver.cuCtxSynchronize(), True
-        if not error and os.environ.get("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") == "1":
+        if settles and not error and os.environ.get("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") == "1":
             error, settled = _settle(driver)
         return Checked(error, bool(error) and _small_operation(driver) not in (0, _OUT_OF_MEMORY), settled)
     finally:
@@ -132,12 +136,12 @@ def _small_operation(driver: Any) -> int:
     return error
 
 
-def _bounded_check(driver: Any, device: int) -> Checked | None:
+def _bounded_check(driver: Any, device: int, settles: bool) -> Checked | None:
     # Python 3.12 starts no thread once it has begun to exit, so the thread is libc's.
     results: list[Checked] = []
 
     def work(_: Any) -> None:
-        results.append(check(driver, device))
+        results.append(check(driver, device, settles))
 
     libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
     routine = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(work)

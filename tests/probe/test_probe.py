@@ -90,6 +90,20 @@ def test_a_fault_is_awaited_where_the_kernel_hides_what_a_thread_waits_for(stand
     assert run_code(textwrap.dedent(code)).result["outcome"] == outcome
 
 
+@pytest.mark.parametrize("first_wait, waits", [("0, True", 1), ("0, False", 2), ("700, True", 2)])
+def test_devices_share_the_wait_for_the_driver_unless_it_was_not_quiet(stand_in_driver, first_wait, waits):
+    code = f"""
+        import stand_in_gpu, sys
+        stand_in_gpu.use(0), stand_in_gpu.use(1)
+        def settle(driver):
+            print("waits after", stand_in_gpu.variable("synchronizes").value, file=sys.stderr, flush=True)
+            return {first_wait}
+        sys.modules["_gpudoctor_probe.closing"]._settle = settle
+    """
+    said = [line for line in run_code(textwrap.dedent(code)).stderr.splitlines() if line.startswith("waits after")]
+    assert len(said) == waits and said[0] == "waits after 2"  # both devices had finished their work
+
+
 @pytest.mark.slow
 def test_an_event_thread_that_never_rests_is_noted(stand_in_driver):
     code = """
