@@ -13,7 +13,7 @@ from gpudoctor.evidence.faults import SanitizerFinding
 from gpudoctor.evidence.log.events import AutogradNode, LogEvent
 from gpudoctor.evidence.monitoring import Activity, GpuSample, ProcessStack, State
 from gpudoctor.evidence.outcome import Outcome
-from gpudoctor.evidence.recorder.data import GraphReplay, LaunchMatch, StreamRace
+from gpudoctor.evidence.recorder.data import GraphReplay, LaunchMatch, RecordedLaunch, StreamRace
 from gpudoctor.evidence.replay import BadValue, Replay
 from gpudoctor.evidence.run import Backend, Side
 
@@ -156,6 +156,7 @@ class Diagnosis:
     has_python: bool = True  # without it, no rerun can find a launching line
     uses_tma: bool = False
     gpu_use_unknown: bool = False  # neither probed nor recorded, and never seen on a GPU
+    last_launch: RecordedLaunch | None = None  # of a process that was killed: how far it got, and no cause
 
     @classmethod
     def of(cls, verdict: NoOutcome) -> "Diagnosis":

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from gpudoctor.diagnose.device_fault import from_event, in_process
 from gpudoctor.diagnose.diagnosis import Diagnosis
-from gpudoctor.diagnose.endings import hidden_failures, killed_commands
+from gpudoctor.diagnose.endings import commands, hidden_failures, killed_commands
 from gpudoctor.diagnose.exceptions import classify
 from gpudoctor.diagnose.ranks import first_rank_to_fail, signal_name
 from gpudoctor.evidence.log.events import LogEvent
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.process import CRASH_SIGNALS, Process
+from gpudoctor.evidence.recorder.data import RecordedLaunch
 from gpudoctor.evidence.run import Attempt
 
 _log = logging.getLogger(__name__)
@@ -82,6 +83,22 @@ def first_own_failure(processes: Sequence[Process]) -> Diagnosis | None:
     latest = max(each.ended_at or 0.0 for each, _ in failures)
     recent = ranks or [pair for pair in failures if (pair[0].ended_at or latest) >= latest - _SAME_FAILURE_S]
     return min(recent, key=lambda pair: (pair[1].outcome is Outcome.HANG, pair[0].ended_at or 0.0))[1]
+
+
+def last_launch(diagnosis: Diagnosis, attempt: Attempt) -> RecordedLaunch | None:
+    """That of the process whose death is the verdict, where nothing else gives a line. Scripts also kill helpers."""
+    has_line = diagnosis.surfaced_at or diagnosis.launched_at or diagnosis.kernel or diagnosis.sticky
+    if diagnosis.outcome not in (Outcome.CRASH, Outcome.OUT_OF_MEMORY, Outcome.ERROR) or has_line:
+        return None
+    if diagnosis.pid is not None:
+        dead = [each for each in attempt.processes if (each.host, each.pid) == (diagnosis.host, diagnosis.pid)]
+    elif diagnosis.rank is None and (_fatal_signal(attempt.status) or _mentions_kill(diagnosis.log_event)):
+        dead = [each for each in attempt.processes if each.probed and each.ancestors == ()]
+        if not dead and not attempt.unprobed and killed_commands(attempt) == commands(attempt)[-1:]:
+            dead = killed_commands(attempt)  # a shell passes on the status of its last command
+    else:
+        return None
+    return dead[0].last_launch if len(dead) == 1 else None
 
 
 def _is_unprobed_crash(event: LogEvent, attempt: Attempt) -> bool:

@@ -12,7 +12,7 @@ from gpudoctor.diagnose.device_fault import find_device_fault
 from gpudoctor.diagnose.diagnosis import Diagnosis, Victim
 from gpudoctor.diagnose.exceptions import classify
 from gpudoctor.diagnose.hang import diagnose_stall, diagnose_unfinished
-from gpudoctor.diagnose.host_failure import find_hidden_failure, find_host_failure, first_own_failure
+from gpudoctor.diagnose.host_failure import find_hidden_failure, find_host_failure, first_own_failure, last_launch
 from gpudoctor.diagnose.log_cause import first_cause
 from gpudoctor.diagnose.obstacles import checks_of, find_obstacle
 from gpudoctor.diagnose.out_of_memory import memory_use
@@ -71,6 +71,7 @@ def diagnose(attempt: Attempt, versions: Mapping[str, str] | None = None) -> Dia
         samples=attempt.samples,
         autograd_node=(attempt.log.autograd_node if attempt.log and diagnosis.failed else None)
         or diagnosis.autograd_node,
+        last_launch=last_launch(diagnosis, attempt),
         victims=tuple(_victims(diagnosis, attempt, printed, later)),
         known_issues=_known_issues(diagnosis, versions),
         stream_races=tuple(_stream_races(diagnosis, attempt)),

@@ -9,7 +9,7 @@ from gpudoctor.evidence.faults import Dump, InterpretedFault
 from gpudoctor.evidence.guard_obstacles import GuardObstacle
 from gpudoctor.evidence.guard_summary import GuardSummary
 from gpudoctor.evidence.memory_census import MemoryCensus
-from gpudoctor.evidence.recorder.data import LaunchMatch, StreamRace
+from gpudoctor.evidence.recorder.data import LaunchMatch, RecordedLaunch, StreamRace
 
 CRASH_SIGNALS = (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)
 
@@ -96,6 +96,7 @@ class Process:
     guard_obstacles: tuple[GuardObstacle, ...] | None = None  # None in runs of format 1
     guard_summary: GuardSummary | None = None
     recorded: LaunchMatch | None = None
+    last_launch: RecordedLaunch | None = None  # if it was killed, and so left no stack of its own
     stream_races: tuple[StreamRace, ...] = ()
     uses_tma: bool = False  # looked for only under --deep
     recorded_error: int | None = None  # the first that the recorder saw end a context

@@ -57,6 +57,7 @@ def diagnosis_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "possible_launches": [_possible(each) for each in diagnosis.candidates.launches]
         if diagnosis.candidates
         else [],
+        "last_launch": diagnosis.last_launch and _possible(diagnosis.last_launch),
         "bad_values": [bad_value_json(each) for each in diagnosis.bad_values],
         "replay": diagnosis.replay and replay_json(diagnosis.replay),
         "surfaced_at": _place(diagnosis.surfaced_at),

@@ -38,6 +38,10 @@ def launch_rows(diagnosis: Diagnosis) -> Iterator[Row]:
         yield from _candidate_rows(diagnosis.candidates)
     if (node := diagnosis.autograd_node) is not None:
         yield "Backward of", [StyledLine(node.name, "bold"), *stack_lines(node.forward_stack)[:1]]
+    if (last := diagnosis.last_launch) is not None:
+        lines = stack_lines(last.replay.stack if last.replay else last.stack)
+        remark = f"Its last launch was {last.kernel.name}. It ended later, so that need not be the cause."
+        yield "Got as far as", [*lines, StyledLine(remark, "dim")]
     launch, surface = own_frames(diagnosis.launched_at), own_frames(diagnosis.surfaced_at)
     if is_after_recipe(diagnosis.surfaced_at):
         yield "Surfaced at", [StyledLine("the synchronize after the recipe had returned")]

@@ -60,6 +60,8 @@ def test_a_rank_that_is_killed_is_named(tmp_path):
     result = three_ranks(tmp_path, ["nccl", "killed", "20"]).result
     assert (result["outcome"], result["rank"], result["kernel"]) == ("crash", 1, None)
     assert "SIGKILL" in result["message"]
+    reached = [frame["line"] for frame in result["last_launch"]["launched_at"]["stack"] if frame["function"] == "step"]
+    assert reached == [line_of(COLLECTIVES, "total = ones(1 << 18)")]
 
 
 def test_ranks_that_rightly_differ_are_ok(tmp_path):

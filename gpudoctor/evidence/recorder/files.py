@@ -116,12 +116,14 @@ class Recording:
     pid: int
     ring: bytes
     header: Header
+    tail_bytes: int | None = None  # only the latest records are read, since a full ring takes most of a second
 
     @functools.cached_property
     def records(self) -> list[Record]:
         """The oldest first."""
         found = []
         position = max(self.header.head - self.header.ring_bytes, self.header.ring_bytes)
+        position = max(position, self.header.head - (self.tail_bytes or self.header.head))
         while position < self.header.head:
             parsed = self._record_at(self.ring, HEADER.size + position % self.header.ring_bytes, position)
             if parsed is not None:

@@ -13,7 +13,16 @@ from gpudoctor.evidence.guard_summary import GuardSummary
 from gpudoctor.evidence.process import Process
 from gpudoctor.evidence.recorder import origins
 from gpudoctor.evidence.recorder.data import Basis, GraphReplay, LaunchMatch, RecordedLaunch
-from gpudoctor.evidence.recorder.files import IN_BACKWARD, Kind, MemorySource, Record, Recording, Shape, read_recording
+from gpudoctor.evidence.recorder.files import (
+    IN_BACKWARD,
+    REFUSED,
+    Kind,
+    MemorySource,
+    Record,
+    Recording,
+    Shape,
+    read_recording,
+)
 from gpudoctor.evidence.recorder.matching import Candidate, between, find_candidates
 from gpudoctor.evidence.recorder.program import Program, TritonKernel, read_program
 from gpudoctor.evidence.recorder.races import races_of_launch
@@ -22,6 +31,7 @@ from gpudoctor.evidence.sanitizer.library_kernels import is_library_kernel
 from gpudoctor.evidence.source_text import with_text
 
 _MOST_LAUNCHES = 8
+_TAIL_BYTES = 512 << 10  # some 4,000 calls
 _LIBRARY_FRAMES = ("/site-packages/", "/dist-packages/")
 
 
@@ -53,6 +63,21 @@ def with_recording(process: Process, folder: Path, known: Sequence[Allocation], 
 
 def match_launches(recording: Recording, dump: Dump | None, program: Program) -> LaunchMatch:
     return describe_candidates(recording, *find_candidates(recording, dump), program)
+
+
+def last_launch(folder: Path, pid: int) -> RecordedLaunch | None:
+    """The latest launch or replay that has a line. A library's own threads, such as NCCL's, have no Python stack."""
+    whole = read_recording(folder, pid)
+    for recording in (replace(whole, tail_bytes=_TAIL_BYTES), whole) if whole else ():
+        work = (each for each in reversed(recording.records) if each.kind in (Kind.LAUNCH, Kind.REPLAY))
+        last = next(
+            (each for each in work if not each.flags & REFUSED and (each.stack or each.flags & IN_BACKWARD)), None
+        )
+        if last is not None:
+            launch = _launch(recording, [Candidate(last, last if last.kind == Kind.REPLAY else None)], Program())
+            if launch.stack or launch.replay or recording is whole:  # a backward pass may have begun before the tail
+                return replace(launch, kernel=replace(launch.kernel, arguments=()))
+    return None
 
 
 def stray_suspects(folder: Path, pid: int, summary: GuardSummary) -> LaunchMatch | None:

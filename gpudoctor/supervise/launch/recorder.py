@@ -20,7 +20,8 @@ import psutil
 
 from gpudoctor.errors import ignoring
 from gpudoctor.evidence.allocations import read_guard_summary
-from gpudoctor.evidence.recorder.data import Unrecorded
+from gpudoctor.evidence.probe_files import probed_pids, read_probe_files
+from gpudoctor.evidence.recorder.data import RecordedLaunch, Unrecorded
 from gpudoctor.evidence.recorder.header import read_header, recorded_processes
 from gpudoctor.evidence.replay import Replay
 from gpudoctor.evidence.run import Attempt, Settings
@@ -92,8 +93,10 @@ class Recorder:
         self._settings = settings
         self._dump_folder = kept / DUMP_FOLDER
         self._launch_folder = kept / LAUNCH_FOLDER
+        self._probe_folder = kept / protocol.PROBE_FOLDER
         self._rescued: Replay | None = None
         self._has_swept = False
+        self._last_launches: dict[int, RecordedLaunch] = {}  # of killed processes, whose recordings are not kept
         self._unavailable: Unrecorded | None = "sanitizer" if settings.sanitize else None
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._stopping = threading.Event()
@@ -138,12 +141,18 @@ class Recorder:
         self._listener.close()
 
     def with_results(self, attempt: Attempt) -> Attempt:
-        """Adds why the program was not recorded, and what became of its guilty launch.
+        """Adds why the program was not recorded, how far killed processes got, and what became of the guilty launch.
 
         Of a short program that is not Python, a recording may be the only sign that it used the GPU.
         """
         if attempt.backend is None and (self._has_swept or recorded_processes(self.folder)):
             attempt = replace(attempt, backend="cuda")
+        if attempt.ending == "exit" and (attempt.status != 0 or attempt.killed_for_memory):
+            for each in attempt.processes:
+                if not (each.finished or each.crash or each.recorded):
+                    self._keep_last_launch(each.pid)
+            processes = (replace(each, last_launch=self._last_launches.get(each.pid)) for each in attempt.processes)
+            attempt = replace(attempt, processes=tuple(processes))
         declined = (cast(Unrecorded, path.stem) for path in self.folder.glob(f"*.{protocol.UNRECORDED_SUFFIX}"))
         rescued = self._rescued
         process = next((each for each in attempt.processes if rescued and each.pid == rescued.pid), None)
@@ -181,8 +190,20 @@ class Recorder:
                     header = None if psutil.pid_exists(pid) else read_header(self.folder, pid)
                     if header and not header.error and not self._has_other_fault(pid):
                         self._has_swept = True
+                        self._keep_last_launch(pid)
                         for path in self.folder.glob(f"{pid}.*"):
                             path.unlink()
+
+    def _keep_last_launch(self, pid: int) -> None:
+        """A kill leaves no traceback, so nothing else says how far the process got."""
+        files = read_probe_files(self._probe_folder, pid)
+        if files.of(protocol.Start) and not files.of(protocol.Exit):
+            from gpudoctor.evidence.recorder.read import last_launch  # too slow an import for a healthy run
+
+            if launch := last_launch(self.folder, pid):
+                known = probed_pids(self._probe_folder)  # that folder is pruned, which bounds these as well
+                self._last_launches = {key: each for key, each in self._last_launches.items() if key in known}
+                self._last_launches[pid] = launch
 
     def _has_other_fault(self, pid: int) -> bool:
         summary = read_guard_summary(self._scratch, pid)

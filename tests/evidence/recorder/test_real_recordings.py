@@ -14,7 +14,7 @@ from gpudoctor.evidence.faults import Dump
 from gpudoctor.evidence.recorder.files import Kind, read_recording
 from gpudoctor.evidence.recorder.program import read_program
 from gpudoctor.evidence.recorder.races import silent_races
-from gpudoctor.evidence.recorder.read import match_launches
+from gpudoctor.evidence.recorder.read import last_launch, match_launches
 
 LATE_FAULT, LOSS = PROGRAMS / "jobs" / "late_fault.py", next(PROGRAMS.glob("live/02-*"))
 
@@ -67,6 +67,13 @@ def test_a_launch_in_backward(tmp_path):
     assert lines(launch.stack) == [line_of(LOSS, "loss.backward()")]
     assert launch.node.name.startswith("NllLoss2DBackward")
     assert lines(launch.node.forward_stack) == [line_of(LOSS, "F.nll_loss(")]
+
+
+@pytest.mark.parametrize("tail_bytes", [64, 512, 1024, 1 << 20])
+def test_the_last_launch_of_a_backward_pass_has_the_line_that_began_it(tmp_path, monkeypatch, tail_bytes):
+    monkeypatch.setattr("gpudoctor.evidence.recorder.read._TAIL_BYTES", tail_bytes)
+    launch = last_launch(tmp_path, Recorded("backward", tmp_path).pid)
+    assert lines(launch.stack) == [line_of(LOSS, "loss.backward()")]
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
