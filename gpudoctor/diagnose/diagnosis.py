@@ -157,6 +157,7 @@ class Diagnosis:
     uses_tma: bool = False
     gpu_use_unknown: bool = False  # neither probed nor recorded, and never seen on a GPU
     last_launch: RecordedLaunch | None = None  # of a process that was killed: how far it got, and no cause
+    sites: tuple[RecordedLaunch, ...] = ()  # of a plain run's launches, for a later finding that has no stack
 
     @classmethod
     def of(cls, verdict: NoOutcome) -> "Diagnosis":

@@ -9,6 +9,7 @@ from gpudoctor.diagnose.causes import negative_index
 from gpudoctor.diagnose.checks import merged_checks, with_deep_checks
 from gpudoctor.diagnose.diagnosis import Diagnosis
 from gpudoctor.diagnose.judge import diagnose
+from gpudoctor.diagnose.recorded import with_site
 from gpudoctor.diagnose.verdict import Interrupted, Skipped, Unable, unreachable
 from gpudoctor.evidence.code import Kernel
 from gpudoctor.evidence.outcome import Outcome
@@ -46,7 +47,7 @@ def merge_attempts(attempts: Sequence[tuple[Settings, Diagnosis]]) -> Diagnosis:
         seconds=round(sum(each.seconds or 0.0 for _, each in attempts), 2) or None,
         interrupted=any(each.interrupted for _, each in attempts),
     )
-    return with_deep_checks(merged, attempts)
+    return with_deep_checks(with_site(merged, attempts[0][1].sites), attempts)
 
 
 def ran_out(settings: Settings, diagnosis: Diagnosis, first: Settings) -> bool:

@@ -1,14 +1,15 @@
 """Add to a diagnosis what the flight recording and the replay say: the launch, its tensors, and the bad value."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpudoctor.diagnose import memory
 from gpudoctor.diagnose.diagnosis import Diagnosis
-from gpudoctor.diagnose.frames import own_frame, place
+from gpudoctor.diagnose.frames import own_frame, own_frames, place
 from gpudoctor.evidence.code import Kernel, Stack
 from gpudoctor.evidence.faults import Dump
 from gpudoctor.evidence.process import Process
-from gpudoctor.evidence.recorder.data import LaunchMatch, RecordedLaunch, Unrecorded
+from gpudoctor.evidence.recorder.data import MOST_LAUNCHES, LaunchMatch, RecordedLaunch, Unrecorded
 from gpudoctor.evidence.replay import Replay
 from gpudoctor.evidence.run import Attempt
 
@@ -92,6 +93,22 @@ def with_recorded_launch(diagnosis: Diagnosis, process: Process) -> Diagnosis:
         autograd_node=launch.node,
         generated_from=launch.generated_from,
     )
+
+
+def with_site(diagnosis: Diagnosis, sites: Sequence[RecordedLaunch]) -> Diagnosis:
+    """racecheck names a kernel and no launch, and the recorder cannot run beside it. `sites` are from a plain run."""
+    if diagnosis.launched_at or diagnosis.kernel is None or not diagnosis.findings:
+        return diagnosis
+    name = diagnosis.kernel.name.rpartition("::")[2]  # the sanitizer may leave the namespace out
+    paths = {own_frames(each.stack): each for each in sites if each.kernel.name.rpartition("::")[2] == name}
+    if not any(paths):
+        return diagnosis
+    if len(paths) == 1:
+        return replace(diagnosis, launched_at=next(iter(paths)), launch_inferred=True)
+    launches = tuple(paths.values())
+    shared = _common_stack(LaunchMatch("kernel", launches))
+    match = LaunchMatch("kernel", launches[:MOST_LAUNCHES], len(launches[MOST_LAUNCHES:]))
+    return replace(diagnosis, candidates=match, launched_at=shared, launch_inferred=bool(shared))
 
 
 def with_replay(diagnosis: Diagnosis, replay: Replay | None) -> Diagnosis:

@@ -99,6 +99,7 @@ class Process:
     last_launch: RecordedLaunch | None = None  # if it was killed, and so left no stack of its own
     stream_races: tuple[StreamRace, ...] = ()
     uses_tma: bool = False  # looked for only under --deep
+    sites: tuple[RecordedLaunch, ...] = ()  # of its own kernels' launches, if it ended well under --deep
     recorded_error: int | None = None  # the first that the recorder saw end a context
     memory: MemoryCensus | None = None  # if an out-of-memory error ended it
     trace: Trace | None = None  # its last collectives, from torch's flight recorder

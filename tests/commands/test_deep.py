@@ -85,6 +85,32 @@ def test_it_stops_at_the_first_finding(deep, tool, report, outcome, kernel):
     assert [each["--tool"] for each in finished.calls] == made and result["next"] == "gpudoctor report"
 
 
+RACY = "driver.cuLaunchKernel(kernel('_Z4racyPi', ''), 1, 1, 1, 32, 1, 1, 0, c_void_p(STREAM), None, None)"
+FIRST = HEALTHY.count("\n") + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "more, line, possible",
+    [
+        (f"for _ in range(3): {RACY}", FIRST, []),
+        (f"def step(): {RACY}\nstep()\nstep()", FIRST, [FIRST, FIRST]),
+        (f"graph = Graph()\nwith graph.capture(): {RACY}\ngraph.instantiate(); graph.replay()", FIRST + 1, []),
+        (f"{RACY}\n{RACY}", None, [FIRST, FIRST + 1]),
+        (f"{RACY}\n{RACY.replace('_Z4racyPi', '_ZN4demo4racyIfEEvPT_')}", None, [FIRST, FIRST + 1]),
+        ("", None, []),
+        (f"{RACY}\n" * 65, None, []),
+        (f"{RACY}\nfor _ in range(70_000): copy(values, values)\n{RACY}", None, []),
+    ],
+    ids=["loop", "two-callers", "graph", "two-lines", "template", "never-launched", "too-many-lines", "ring-wrapped"],
+)
+def test_a_race_gets_its_launching_line_from_the_plain_run(deep, more, line, possible):
+    for result in (deep(more, racecheck=[["race"]]).result, doctor("explain", "--json").result):
+        launched = result["launched_at"]
+        assert (launched and (launched["line"], launched["inferred"])) == (line and (line, True))
+        assert [each["launched_at"]["line"] for each in result["possible_launches"]] == possible
+
+
 @pytest.mark.skipif(bool(find_tool("compute-sanitizer")), reason="compute-sanitizer is installed")
 def test_no_sanitizer_is_not_ok(deep, tmp_path):
     (tmp_path / "compute-sanitizer").unlink()

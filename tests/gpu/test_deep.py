@@ -46,6 +46,18 @@ def test_a_silent_race_between_streams_is_a_warning(run):
     assert "token_slots.copy_" in race["other_at"]["text"]
 
 
+def test_a_race_on_shared_memory_has_its_launching_line(tmp_path):
+    pytest.importorskip("cupy")
+    (program := tmp_path / "race.py").write_text(
+        "import cupy\n"
+        "body = '__shared__ int s[64]; s[threadIdx.x] = 1; x[threadIdx.x] = s[63 - threadIdx.x];'\n"
+        """racy = cupy.RawKernel('extern "C" __global__ void racy(int *x) {' + body + '}', "racy")\n"""
+        "racy((1,), (64,), (cupy.zeros(64, cupy.int32),))\n"
+    )
+    result = doctor("run", "--deep", "--json", program).result
+    assert (result["kernel"]["name"], result["launched_at"]["line"]) == ("racy", 4)
+
+
 @pytest.mark.parametrize("number", CASES)
 def test_the_fixed_form_passes_every_check(run, number):
     finished = run(number, "--deep", "--fixed")

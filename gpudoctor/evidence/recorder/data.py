@@ -15,6 +15,7 @@ Unrecorded = Literal["no-driver", "old-driver", "no-compiler", "platform", "unus
 #   unfinished  nothing but that they were not known to have finished
 #   given       they were given the tensor beside which a stray write was found
 Basis = Literal["grid-id", "arguments", "kernel", "unfinished", "given"]
+MOST_LAUNCHES = 8  # in a match
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,11 @@ class Header(NamedTuple):
     marks: bytes
     devices: bytes
 
+    @property
+    def has_wrapped(self) -> bool:
+        """Whether the oldest records have been overwritten. Positions start at the ring's size."""
+        return self.head > 2 * self.ring_bytes
+
     def replay_mark(self, number: int) -> int:
         """The latest that has fallen on that number's slot."""
         return int(struct.unpack_from("<I", self.marks, 4 * (number % REPLAY_MARKS))[0])

@@ -1,6 +1,5 @@
 """Describe what `streams` finds as a saved run keeps it, with the lines of both pieces of work."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
 from gpudoctor.evidence.allocations import LOWEST_POINTER
@@ -10,7 +9,7 @@ from gpudoctor.evidence.recorder import streams
 from gpudoctor.evidence.recorder.data import StreamRace
 from gpudoctor.evidence.recorder.files import Kind, Record, Recording
 from gpudoctor.evidence.recorder.matching import Candidate
-from gpudoctor.evidence.sanitizer.library_kernels import is_library_kernel
+from gpudoctor.evidence.sanitizer.library_kernels import is_library_symbol
 from gpudoctor.evidence.source_text import with_text
 
 _MOST_RACES = 3
@@ -32,7 +31,7 @@ def silent_races(recording: Recording) -> tuple[StreamRace, ...]:
     """For a program that ended well. Libraries' kernels are left out: their structs hold addresses that go unused."""
 
     def is_own(record: Record) -> bool:
-        return not _is_library_symbol(record.shape.function.symbol) if record.shape else False
+        return not is_library_symbol(record.shape.function.symbol) if record.shape else False
 
     if not streams.has_several_streams(recording):
         return ()
@@ -42,11 +41,6 @@ def silent_races(recording: Recording) -> tuple[StreamRace, ...]:
 def _order(recording: Recording) -> streams.Order:
     symbols = {each.shape.function.symbol for each in recording.records if each.shape}
     return streams.Order(recording.records, not any(symbol.startswith("_ZN2at") for symbol in symbols))
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_library_symbol(symbol: str) -> bool:
-    return is_library_kernel(Kernel(short_name(demangle(symbol)), symbol))
 
 
 def _described(recording: Recording, found: Iterable[streams.Unordered]) -> tuple[StreamRace, ...]:

@@ -12,7 +12,7 @@ from gpudoctor.evidence.faults import Dump
 from gpudoctor.evidence.guard_summary import GuardSummary
 from gpudoctor.evidence.process import Process
 from gpudoctor.evidence.recorder import origins
-from gpudoctor.evidence.recorder.data import Basis, GraphReplay, LaunchMatch, RecordedLaunch
+from gpudoctor.evidence.recorder.data import MOST_LAUNCHES, Basis, GraphReplay, LaunchMatch, RecordedLaunch
 from gpudoctor.evidence.recorder.files import (
     IN_BACKWARD,
     REFUSED,
@@ -27,10 +27,10 @@ from gpudoctor.evidence.recorder.matching import Candidate, between, find_candid
 from gpudoctor.evidence.recorder.program import Program, TritonKernel, read_program
 from gpudoctor.evidence.recorder.races import races_of_launch
 from gpudoctor.evidence.recorder.variables import LaterUse, name_pointers, pointers_of
-from gpudoctor.evidence.sanitizer.library_kernels import is_library_kernel
+from gpudoctor.evidence.sanitizer.library_kernels import is_library_kernel, is_library_symbol
 from gpudoctor.evidence.source_text import with_text
 
-_MOST_LAUNCHES = 8
+_MOST_SITES = 64  # each has a whole stack, and all are saved with the run
 _TAIL_BYTES = 512 << 10  # some 4,000 calls
 _LIBRARY_FRAMES = ("/site-packages/", "/dist-packages/")
 
@@ -80,6 +80,27 @@ def last_launch(folder: Path, pid: int) -> RecordedLaunch | None:
     return None
 
 
+def launch_sites(recording: Recording) -> tuple[RecordedLaunch, ...]:
+    """A launch from each place that launched one of the program's own kernels.
+
+    A kernel has all of its places or none, since any that is missing may be the guilty one.
+    """
+    if recording.header.has_wrapped:
+        return ()
+    sites: dict[str, dict[int, Candidate]] = {}
+    for each in between(recording, 0, recording.header.head):
+        if each.record.shape and not is_library_symbol(symbol := each.record.shape.function.symbol):
+            sites.setdefault(symbol, {}).setdefault(each.record.stack, each)
+    kernels: dict[str, list[Candidate]] = {}  # a template's instances go by one name
+    for symbol, places in sites.items():
+        kernels.setdefault(short_name(demangle(symbol)), []).extend(places.values())
+    found: list[RecordedLaunch] = []
+    for name, launches in sorted(kernels.items(), key=lambda item: len(item[1])):
+        if len(found) + len(launches) <= _MOST_SITES:
+            found += [RecordedLaunch(Kernel(name), _launch(recording, [each], Program()).stack) for each in launches]
+    return tuple(found)
+
+
 def stray_suspects(folder: Path, pid: int, summary: GuardSummary) -> LaunchMatch | None:
     """The program's own kernels that were given the tensor of the first stray write. torch's seldom overrun."""
     recording, stray = read_recording(folder, pid), summary.stray_writes[0]
@@ -110,7 +131,7 @@ def describe_candidates(
         places.setdefault((each.record.stack, symbol, node, each.replay and each.replay.stack), []).append(each)
     # With nothing to go on but their order, the latest are kept: the error comes soon after the fault.
     groups = list(places.values())
-    kept = groups[-_MOST_LAUNCHES:] if basis in ("unfinished", "kernel") else groups[:_MOST_LAUNCHES]
+    kept = groups[-MOST_LAUNCHES:] if basis in ("unfinished", "kernel") else groups[:MOST_LAUNCHES]
     launches = tuple(_launch(recording, group, program) for group in kept)
     return LaunchMatch(basis, launches, len(groups) - len(kept), bool(recording.header.stacks_lost))
 

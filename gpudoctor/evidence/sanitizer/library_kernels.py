@@ -4,10 +4,12 @@ They copy memory that was never written, such as padding and workspaces, and syn
 cannot follow. So its reports of races, barriers and uninitialised reads in them say little about the program.
 """
 
+import functools
 import re
 from collections.abc import Iterable
 
 from gpudoctor.evidence.code import Kernel
+from gpudoctor.evidence.demangle import demangle, short_name
 from gpudoctor.evidence.faults import SanitizerFinding
 from gpudoctor.evidence.outcome import Outcome
 
@@ -46,6 +48,11 @@ OVERRUNNING_KERNEL = "flash_fwd_splitkv_combine_kernel"
 
 def is_library_kernel(kernel: Kernel) -> bool:
     return any(re.search(PATTERN, name) for name in (kernel.name, kernel.full_name) if name)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_symbol(symbol: str) -> bool:
+    return is_library_kernel(Kernel(short_name(demangle(symbol)), symbol))
 
 
 def may_use_tma(symbol: str, parameter_sizes: Iterable[int]) -> bool:
