@@ -39,6 +39,11 @@ READ_NAME = (
 MEMCHECK = ["compute-sanitizer"]
 UNCACHED_SANITIZER = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
 TUNED_MEMCHECK = [*UNCACHED_SANITIZER, "--padding", "4096"]
+WHEN_TOLD = (
+    "import runpy, sys, transformers.models.llama.modeling_llama; print(flush=True); input()\n"
+    "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+GUARD = [*DOCTOR, "run", "--guard", "--"]
 GUARDED = [*DOCTOR, "run", "--guard=both", "--"]
 CELL_LIMIT_S = 20
 # Each seeded bug in faults.py, and the kernel that has it.
@@ -122,7 +127,7 @@ class Stepper:
 
 def steps(repeats):
     """Short turns, since a host's speed drifts by more than is being measured. Each holds a poll by the supervisor."""
-    ways = {"plain": [], "run": [*DOCTOR, "run", "--"], "guard": [*DOCTOR, "run", "--guard", "--"]}
+    ways = {"plain": [], "run": [*DOCTOR, "run", "--"], "guard": GUARD}
     with contextlib.ExitStack() as stack:
         steppers = {way: stack.enter_context(contextlib.closing(Stepper(prefix))) for way, prefix in ways.items()}
         for name, count in (("train", 35), ("generate", 250)):
@@ -145,7 +150,7 @@ def whole_command(repeats):
 
 def memcheck(repeats):
     """Two steps at a time, since memcheck is slow."""
-    commands = {"guard": [*DOCTOR, "run", "--guard", "--", *WORKLOADS], "memcheck": [*TUNED_MEMCHECK, *WORKLOADS]}
+    commands = {"guard": [*GUARD, *WORKLOADS], "memcheck": [*TUNED_MEMCHECK, *WORKLOADS]}
     runs = in_turns(commands, 1, "train 2\n" * repeats)
     guard, checked = ([*map(float, re.findall(r"^\d+\.\d+$", run.stdout, re.MULTILINE))] for [run] in runs.values())
     show("a step of train under guard, against tuned memcheck", guard, checked, "ms")
@@ -311,12 +316,28 @@ def silent_cases(folder):
 
 
 def real_sizes(repeats):
-    """Guard pages where shapes vary and where small tensors are many. The job prints its own times and memory."""
-    for arguments in (["varlen"], ["moe", "12000"]):
-        job = [*PYTHON, str(PROGRAMS / "jobs" / "perf.py"), *arguments]
-        for way, runs in in_turns({"plain": job, "guard": [*DOCTOR, "run", "--guard", "--", *job]}, repeats).items():
-            for line in sorted(line for run in runs for line in re.findall("RESULT (.*)", run.stdout)):
-                print(f"{way}: {line}", flush=True)
+    """Guard pages where shapes vary and where small tensors are many. The job prints its own times and memory.
+
+    All the processes import torch at once, and each is then stopped until its turn, with nothing yet on the GPU.
+    """
+    job, ways = [*PYTHON, "-c", WHEN_TOLD, str(PROGRAMS / "jobs" / "perf.py")], {"plain": [], "guard": GUARD}
+    pipes, figures = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, {}
+    turns = [(way, arguments) for arguments in [["varlen"]] * repeats + [["moe", "12000"]] for way in ways]
+    processes = [psutil.Popen([*ways[way], *job, *arguments], **pipes) for way, arguments in turns]
+    for process in processes:
+        process.stdout.readline()
+        signal_family(process, signal.SIGSTOP)
+    for (way, _), process in zip(turns, processes, strict=True):
+        signal_family(process, signal.SIGCONT)
+        said = process.communicate("\n")[0]
+        for work, *values in re.findall(r"RESULT (.*): n=(\d+) median (\S+) ms mean (\S+) ms.* (\S+) GiB", said):
+            figures.setdefault(work, {each: [] for each in ways})[way].append([*map(float, values)])
+        if process.returncode:
+            print(f"a run of {way} failed: {said}", flush=True)
+    for work, runs in figures.items():
+        for column, (what, unit) in enumerate((("steps", ""), ("median", "ms"), ("mean", "ms"), ("memory", "GiB"))):
+            guarded, plain = ([run[column] for run in runs[way]] for way in ("guard", "plain"))
+            show(f"{work}, {what}, guarded against plain", guarded, plain, unit)
 
 
 SECTIONS = {

@@ -181,7 +181,22 @@ SCENARIOS = {
             tensors = [allocate(size) for _ in range(40)]
             most = max(most, mapped.value)
             list(map(free, tensors))
-        assert most <= 1.4 * 40 * size + 1024 * MIB
+        assert most <= 1.65 * 40 * size + 1024 * MIB
+    """,
+    "a tensor that outgrows its block gets room for the next size, and still lies against the guard": """
+        free(allocate(80 * MIB))
+        grown = allocate(88 * MIB)
+        assert faults(grown + 88 * MIB)
+        free(grown)
+        before = mapped.value
+        larger = allocate(100 * MIB)
+        assert mapped.value == before and faults(larger + 100 * MIB)
+    """,
+    "a job that may need the whole device gets no headroom": """
+        variable("capacity", ctypes.c_uint64).value = 400 * MIB
+        free(allocate(80 * MIB))
+        allocate(88 * MIB)
+        assert mapped.value == (80 + 88) * MIB
     """,
     "a write in the last bytes is found, in a live tensor and in a freed one": """
         kept, gone, good = allocate(1001), allocate(4), allocate(7)

@@ -5,7 +5,9 @@
 #define MOST_OVERSIZE 8           // a spare block serves a tensor down to an eighth of its size ...
 #define SNUG 1.5                  // ... or down to two thirds ...
 #define GROWTH_ALLOCATIONS 32     // ... for this many allocations after one that no spare block could serve
-#define FIRST_BUDGET 1.4          // times the most that the live tensors ever needed ...
+#define HEADROOM 0.25             // of a tensor that has outgrown a spare block ...
+#define ROOMY_DEVICE 3            // ... where the device could hold this many times what the live tensors ever needed
+#define FIRST_BUDGET 1.65         // times the most that the live tensors ever needed ...
 #define BUDGET_BASE (1024 * MIB)  // ... and this much more
 #define BUDGET_GROWTH 0.1
 
@@ -208,10 +210,22 @@ static void count_tensor(const Block *block, int sign) {
     if (!block->slab && (u64)size <= SMALL) count_small_page(block, sign);
 }
 
-static int new_block(Block **block, u64 span, int device) {
-    if (span >= PAGE) keep_within_budget(device, span);
+// A spare block that is only a little too small says that sizes are growing, and the next step's may be larger still.
+// Headroom cannot be taken back from a live tensor, so a job that may come to need the whole device gets none.
+static u64 headroom(u64 span, int device, void *stream) {
+    const Counter *counters = devices[device].counters;
+    size_t unused, total;
+    if (span < 4 * PAGE || is_capturing() || devices[device].fraction) return 0;
+    if (!find_spare(span * (1 - HEADROOM), span, device, stream, NULL) || cuMemGetInfo_v2(&unused, &total)) return 0;
+    if (ROOMY_DEVICE * (counters[NEEDED_BYTES].peak + span) > unused + counters[MAPPED_BYTES].current) return 0;
+    return ROUND_UP((u64)(span * HEADROOM), PAGE);
+}
+
+static int new_block(Block **block, u64 span, int device, void *stream) {
+    u64 wanted = span + headroom(span, device, stream);
+    if (span >= PAGE) keep_within_budget(device, wanted);
     __auto_type make = span < PAGE ? carve_slot : map_block;
-    int error = make(block, span, device);
+    int error = make(block, wanted, device);
     if (error != NO_MEMORY) return error;
     unmap_spares(device);
     return make(block, span, device);
@@ -231,7 +245,7 @@ int allocate(Block **result, u64 size, u64 alignment, int device, void *stream, 
     int has_pages = size > SMALL || is_capturing() || deserves_a_page(device, kind);
     u64 span = has_pages ? ROUND_UP(padded, PAGE) : slot_span(padded);
     Block *block = take_spare(span, size <= SMALL, device, stream, pool);
-    if (block || !(error = new_block(&block, span, device))) {
+    if (block || !(error = new_block(&block, span, device, stream))) {
         note_tensor(block, at_start ? block->base : block->base + block->span - padded, size, site);
         block->stream = stream, block->pool = pool, block->kind = kind;
         block->since = recorder ? recorder->position() : 0;

@@ -7,7 +7,7 @@
 
 #define POISON 0x7FFF  // repeated, it is NaN in every floating type, and far out of range as an index
 #define MOST_CREDIT 4096
-#define CREDIT_PER_MS 1
+#define MS_PER_CREDIT 8  // a watched tensor takes some 80 us of the host's time, so this comes to 1%
 #define MOST_HELD 128
 #define MOST_HELD_BYTES (512 * MIB)
 #define LARGEST_HELD (64 * MIB)
@@ -18,6 +18,7 @@ enum { NON_BLOCKING = 1 };
 
 Block *held;  // the oldest first
 static u64 held_count, held_bytes;
+static int any_awaits_poison;
 
 // ---- Reading and writing, on a stream that waits for none of the program's ----
 
@@ -58,8 +59,8 @@ static u64 tail_size(const Block *block) {
 // Half of the credit is kept for tensors with a tail, since for those there is no other check.
 static int can_afford(int has_tail) {
     static int64_t credit = MOST_CREDIT, paid_at;
-    int64_t now = now_ms();
-    credit += (now - paid_at) * CREDIT_PER_MS, paid_at = now;
+    int64_t now = now_ms() / MS_PER_CREDIT;
+    credit += now - paid_at, paid_at = now;
     if (credit > MOST_CREDIT) credit = MOST_CREDIT;
     return credit > (has_tail ? 0 : MOST_CREDIT / 2) && credit--;
 }
@@ -109,6 +110,7 @@ static void compare(Block *block, u32 kind, u64 address, u64 size, uint16_t expe
     static uint8_t copy[POISONED_BYTES];
     const uint8_t *pair = (const uint8_t *)&expected;
     if (!size || read_device(copy, address, size, block->device)) return;
+    if (size > 2 && !memcmp(copy, pair, 2) && !memcmp(copy, copy + 2, size - 2)) return;  // far quicker than the loops
     u64 first = 0, end = size;
     while (first < end && copy[first] == pair[first % 2]) first++;
     while (first < end && copy[end - 1] == pair[(end - 1) % 2]) end--;
@@ -134,7 +136,7 @@ int hold(Block *block) {
     while (*at) at = &(*at)->next;
     push(at, block);
     held_count++, held_bytes += block->span;
-    block->watch = HELD;
+    block->watch = HELD, any_awaits_poison = 1;
     if (recorder) block->until = recorder->position(), block->freed_at = recorder->stack();
     return 1;
 }
@@ -150,12 +152,20 @@ static Block *let_go(Block **at) {
     return pop(at);
 }
 
-// Only `stream` is touched, since another may have been destroyed. Half of the room is kept free for new blocks.
+// Only `stream` is touched, since another may have been destroyed.
+static void poison_held(int device, void *stream) {
+    any_awaits_poison = 0;
+    for (Block *each = held; each; each = each->next) {
+        if (each->watch != HELD) continue;
+        if (each->device != device || each->stream != stream || !can_queue_on(stream)) any_awaits_poison = 1;
+        else each->watch = poison(each, poisoned_size(each), stream) || mark(each, stream) ? UNWATCHED : POISONED;
+    }
+}
+
+// Half of the room is kept free for new blocks.
 void review_held(int device, void *stream) {
     if (!held || stream == NO_STREAM || is_capturing()) return;
-    for (Block *each = held; each; each = each->next)
-        if (each->watch == HELD && each->device == device && each->stream == stream && can_queue_on(stream))
-            each->watch = poison(each, poisoned_size(each), stream) || mark(each, stream) ? UNWATCHED : POISONED;
+    if (any_awaits_poison) poison_held(device, stream);
     for (Block **at = &held; *at && (held_count > MOST_HELD / 2 || held_bytes > MOST_HELD_BYTES / 2);) {
         if ((*at)->device != device) at = &(*at)->next;
         else if (is_settled(*at)) make_spare(let_go(at));
