@@ -9,7 +9,7 @@
 typedef struct { char *node, *counts; } NodePointer;
 enum { USE_COUNT = 8, SEQUENCE_IF_INTRUSIVE = 16, SEQUENCE_IF_SHARED = 24, PLAUSIBLE_USES = 1 << 20 };
 
-static u64 (*next_sequence_number)(void);
+HOT_DATA static u64 (*next_sequence_number)(void);
 static void (*current_node)(NodePointer *);
 
 void find_autograd(void) {

@@ -10,7 +10,7 @@
 #define DRIVER_NAME "libcuda.so.1"
 enum { SYMBOL_NOT_FOUND = 500 };
 
-struct Driver driver;
+HOT_DATA struct Driver driver;
 RecorderLink gpudoctor_recorder_link = {NULL, &captures, current_position, current_stack};
 const char *folder, *rescue_socket;
 int marks_bulk_copies;

@@ -22,7 +22,7 @@ typedef struct Graph {
 
 static Graph *graphs[GRAPH_BUCKETS];
 static u64 graph_count, removed[LATE_REMOVALS], removed_count;
-u32 captures;
+HOT_DATA u32 captures;
 static u32 replay_count, *replay_marks;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 

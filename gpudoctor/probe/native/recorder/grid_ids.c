@@ -33,7 +33,7 @@ struct Context {
 };
 
 static Context contexts[MOST_CONTEXTS];
-static u32 context_count;
+HOT_DATA static u32 context_count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static Context *find_context(u64 id) {

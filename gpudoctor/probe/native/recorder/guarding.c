@@ -5,7 +5,7 @@
 
 #define CALLER_DEPTH 16
 
-const GuardLink *guard;
+HOT_DATA const GuardLink *guard;
 static int (*default_pool)(void **, int);
 
 // These pass a call on for someone else.

@@ -26,7 +26,7 @@ enum { STATIC_SHARED_BYTES = 1, BINARY_VERSION = 6, HOPPER = 90 };
 
 // Entries are never freed, so readers need no lock. One from before an unload is checked again before it is used.
 static Function *functions[FUNCTION_BUCKETS];
-static u32 generation;
+HOT_DATA static u32 generation;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 void forget_functions(void) { __atomic_add_fetch(&generation, 1, __ATOMIC_RELAXED); }
@@ -122,8 +122,9 @@ static void copy_arguments(char *to, const Function *function, void **parameters
         if ((u64)*extra == BUFFER_POINTER) buffer = extra[1];
         if ((u64)*extra == BUFFER_SIZE && extra[1]) size = *(size_t *)extra[1];
     }
-    memset(to, 0, function->bytes);
-    if (buffer) memcpy(to, buffer, size < function->bytes ? size : function->bytes);
+    size = !buffer ? 0 : size < function->bytes ? size : function->bytes;
+    if (size) memcpy(to, buffer, size);
+    if (size < function->bytes) memset(to + size, 0, function->bytes - size);
 }
 
 // Only whole parameters count: a struct's padding may hold any old address. It comes before the launch's record, so

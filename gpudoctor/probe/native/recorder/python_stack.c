@@ -32,9 +32,9 @@ enum { OBJECT_TYPE = 8, STRING_LENGTH = 16, STRING_HASH = 24, STRING_STATE = 32,
 #define AT(Type, base, offset) (*(Type *)((char *)(base) + (offset)))
 
 // The probe sets this as the interpreter starts to exit, which frees the frames of daemon threads under their feet.
-EXPORT int gpudoctor_recorder_python_exits;
-static Layout layout;
-static void *(*thread_state)(void), *code_type, *main_state;
+HOT_DATA EXPORT int gpudoctor_recorder_python_exits;
+HOT_DATA static Layout layout;
+HOT_DATA static void *(*thread_state)(void), *code_type, *main_state;
 static int is_main_state_known;
 static int (*line_at)(void *, int), (*is_finalizing)(void);
 // A stack's hash, with the depth of its innermost nn.Module call in the lowest byte.

@@ -61,9 +61,10 @@ typedef struct {
 typedef struct Context Context;
 typedef struct { Record *record; u64 position; Context *context; void *graph; int calibrates; } Call;
 
-// What runs at every launch is kept together. A framework evicts it from the caches between two launches, so its cost
+// What every launch uses is kept together. A framework evicts it from the caches between two launches, so its cost
 // goes by the lines and pages that it touches.
 #define HOT __attribute__((hot))
+#define HOT_DATA __attribute__((section("hot_data")))
 #define COLD __attribute__((noinline, cold))
 #define LOAD(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
 #define STORE(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
@@ -74,11 +75,11 @@ typedef struct Hook { const char *name; void *ours, **real; struct Hook *next; }
 void add_hook(Hook *hook);
 
 // Defines the function that takes the place of the driver's. In its body, REAL(name) is the driver's own.
-#define HOOK(name, ...) HOOK_WITH(, name, __VA_ARGS__)
-#define HOT_HOOK(name, ...) HOOK_WITH(HOT, name, __VA_ARGS__)
-#define HOOK_WITH(attributes, name, ...) \
-    static int (*real_##name)(__VA_ARGS__); \
-    attributes static int hook_##name(__VA_ARGS__); \
+#define HOOK(name, ...) HOOK_WITH(, , name, __VA_ARGS__)
+#define HOT_HOOK(name, ...) HOOK_WITH(HOT, HOT_DATA, name, __VA_ARGS__)
+#define HOOK_WITH(of_code, of_data, name, ...) \
+    of_data static int (*real_##name)(__VA_ARGS__); \
+    of_code static int hook_##name(__VA_ARGS__); \
     __attribute__((constructor(101))) static void add_##name(void) { \
         static Hook hook = {#name, hook_##name, (void **)&real_##name, NULL}; \
         add_hook(&hook); \

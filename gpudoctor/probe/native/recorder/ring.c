@@ -8,15 +8,15 @@
 #define NAME_SLOTS 65536
 #define PREFETCH_DISTANCE 2048
 
-Header *header;
-EXPORT int gpudoctor_recorder_on = 1;
-static char *ring;
+HOT_DATA Header *header;
+HOT_DATA EXPORT int gpudoctor_recorder_on = 1;
+HOT_DATA static char *ring;
 static pthread_once_t starting = PTHREAD_ONCE_INIT;
 static u64 definition_bytes, names[NAME_SLOTS];
-static int launches_block;
+HOT_DATA static int launches_block;
 static __thread Thread this_thread;
-static Thread main_thread;
-static void *main_thread_pointer;
+HOT_DATA static Thread main_thread;
+HOT_DATA static void *main_thread_pointer;
 
 // The driver does not work in the child of a process that has used it, and the ring is the parent's.
 static void stop_in_child(void) { header = NULL; }
@@ -93,7 +93,7 @@ HOT Call begin_call(Kind kind, void *stream, size_t argument_bytes) {
         __builtin_prefetch((char *)record + (length > PREFETCH_DISTANCE ? length : PREFETCH_DISTANCE) + at, 1, 2);
     Thread *thread = current_thread();
     call.graph = LOAD(&captures) && stream ? capturing_graph(stream) : NULL;
-    static const Record blank;  // for zeros, gcc picks a string instruction that is slow to start
+    HOT_DATA static Record blank;  // for zeros, gcc picks a string instruction that is slow to start
     const Record *zeros = &blank;
     __asm__("" : "+r"(zeros));
     *record = *zeros;
