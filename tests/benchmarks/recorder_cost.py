@@ -7,6 +7,7 @@ import ctypes
 import os
 import random
 import sys
+import time
 from pathlib import Path
 from statistics import median
 
@@ -15,6 +16,16 @@ import torch
 from workloads import step_ms, warmed_up
 
 MODES = {"off": 0, "control": 0, "on": 1}
+
+
+def host_share(step):
+    """The part of a step that the host takes to queue it. Near 1, the step is bound by launches on this machine."""
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    step()
+    queued = time.perf_counter()
+    torch.cuda.synchronize()
+    return (queued - started) / (time.perf_counter() - started)
 
 
 def compare(name, step, steps, turns, is_on):
@@ -27,7 +38,8 @@ def compare(name, step, steps, turns, is_on):
     is_on.value = 1
     ratios = {mode: median(a / b for a, b in zip(times[mode], times["off"], strict=True)) for mode in ("on", "control")}
     print(
-        f"{name}: {median(times['off']):.3f} ms, {ratios['on']:.4f} times, control {ratios['control']:.4f}, n={turns}"
+        f"{name}: {median(times['off']):.3f} ms, {ratios['on']:.4f} times, control {ratios['control']:.4f}, n={turns}; "
+        f"the host's share is {median(host_share(step) for _ in range(15)):.2f}"
     )
 
 

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.skipif(not find_tool("compute-sanitizer"), reason="ther
 @pytest.fixture
 def run(tmp_path):
     def run(number, option, *arguments):
+        if number == "27" and is_old_sanitizer(find_tool("compute-sanitizer")):
+            pytest.skip("this racecheck cannot leave out the 48 large matrix products, and takes many minutes")
         source = PROGRAMS / "cases" / CASES[number]["file"]
         command = [sys.executable, source] if source.suffix == ".py" else [tmp_path / "program"]
         if source.suffix == ".cu":
