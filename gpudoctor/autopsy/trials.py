@@ -97,9 +97,10 @@ def _trial(outcome: dict[str, Any], reports: Path | None) -> Trial:
     findings = read_sanitizer_folder(reports).findings if reports else ()
     finding = next((each for each in findings if each.outcome and each.fatal), None)
     if finding is not None:
-        access = finding.access
+        access, highest = finding.access, finding.highest_address
         if outcome["moved"] and access and access.address and access.space == "global":
             access = replace(access, address=launcher.moved_back(access.address))
+            highest = highest and launcher.moved_back(highest)
         # Its allocations and its host stack are the launcher's own.
-        finding = replace(finding, access=access, nearest=None, highest_address=None, launch_stack=())
+        finding = replace(finding, access=access, nearest=None, highest_address=highest, launch_stack=())
     return Trial(outcome["status"] == launcher.FAULTED, outcome["error"] or None, finding=finding)

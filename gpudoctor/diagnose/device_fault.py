@@ -117,15 +117,12 @@ def _sanitizer(attempt: Attempt, logged: LogEvent | None) -> Diagnosis | None:
         findings=tuple(findings),
         log_event=logged if logged and attempt.sanitizer is None else None,
     )
-    addresses = [
-        each for each in (first.access.address if first.access else None, first.highest_address) if each is not None
-    ]
     process = _first_to_fault(attempt.processes) or next((each for each in attempt.processes if each.allocations), None)
     # Under guard pages the sanitizer's own nearest allocation is the whole mapping, and not the tensor.
     known = process.allocations if process and attempt.settings.guard else ()
     if first.nearest and not attempt.settings.guard and first.nearest.size % PAGE:
         known = (first.nearest,)
-    diagnosis = _with_variable(_with_memory(diagnosis, attempt, addresses, known), attempt.processes)
+    diagnosis = _with_variable(_with_memory(diagnosis, attempt, first.addresses, known), attempt.processes)
     return _with_process(_with_assertion(diagnosis, logged), attempt, process) if process else diagnosis
 
 
@@ -164,8 +161,11 @@ def _dump(attempt: Attempt, logged: LogEvent | None) -> Diagnosis | None:
         # The GPU raises this for an address beyond all of its memory too, and a plain load or store suits any space.
         message = "address far out of range" + (", or in the wrong memory space" if dump.access.kind is None else "")
         diagnosis = replace(diagnosis, message=message, cuda_error=number if agrees else _ILLEGAL_ADDRESS)
-    exact = [dump.access.address] if dump.access and dump.access.address is not None else []
-    diagnosis = _with_memory(diagnosis, attempt, exact or dump.addresses, process.allocations)
+    addresses = dump.addresses
+    if dump.access and dump.access.address is not None:
+        # An inferred address is the one of the warps' that must be bad. A replay's are all bad.
+        addresses = (dump.access.address, *(() if dump.access.inferred else addresses))
+    diagnosis = _with_memory(diagnosis, attempt, addresses, process.allocations)
     return _with_process(_with_assertion(replace(diagnosis, notes=dump.gaps), logged), attempt, process)
 
 

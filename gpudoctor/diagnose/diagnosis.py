@@ -194,11 +194,10 @@ class Diagnosis:
 
     @property
     def is_explained(self) -> bool:
-        """Whether a kernel's fault has its launching line and what went wrong in it, so that no rerun can add much."""
+        """Whether a kernel's fault has its launching line and its bad value, so that no rerun can add much."""
         if not self.launched_at or self.launch_inferred:
             return False
-        is_named = self.miss is not None and not self.miss.inferred and self.miss.tensor.variable is not None
-        return self.outcome is not Outcome.ILLEGAL_ACCESS or is_named or any(each.confirmed for each in self.bad_values)
+        return self.outcome is not Outcome.ILLEGAL_ACCESS or any(each.confirmed for each in self.bad_values)
 
     @property
     def is_from_a_pattern(self) -> bool:

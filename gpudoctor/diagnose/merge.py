@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpudoctor.diagnose.causes import negative_index
 from gpudoctor.diagnose.checks import merged_checks, with_deep_checks
 from gpudoctor.diagnose.diagnosis import Diagnosis
+from gpudoctor.diagnose.frames import own_frame, place
 from gpudoctor.diagnose.judge import diagnose
 from gpudoctor.diagnose.recorded import with_site
 from gpudoctor.diagnose.verdict import Interrupted, Skipped, Unable, unreachable
@@ -16,6 +17,7 @@ from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Run, Settings
 
 _log = logging.getLogger(__name__)
+_TORCH_ROUNDING = 512  # of a block's size, which stands in for its tensor's where no variable holds it
 _UNNAMED = "unknown"  # what the assertions of torch.compile's kernels print as their function
 
 
@@ -135,6 +137,7 @@ def _enriched(known: Diagnosis, later: Diagnosis, settings: Settings) -> Diagnos
     if later.launched_at and (not known.launched_at or known.launch_inferred):
         known = replace(known, launched_at=later.launched_at, launch_inferred=later.launch_inferred)
         known = replace(known, module=later.module, graph_replay=later.graph_replay, candidates=None)
+    known = _with_allocating_line(known, later)
     is_better_known = known.miss is not None and not known.miss.inferred and _says_more(known, later)
     if later.miss and not is_better_known and (not known.miss or not later.miss.inferred or _says_more(later, known)):
         miss = later.miss
@@ -159,6 +162,25 @@ def _enriched(known: Diagnosis, later: Diagnosis, settings: Settings) -> Diagnos
         findings=known.findings or later.findings,
         known_issues=known.known_issues or later.known_issues,
     )
+
+
+def _with_allocating_line(known: Diagnosis, later: Diagnosis) -> Diagnosis:
+    """A rerun is not replayed, and so may have no address. It still knows which line made each of the arguments."""
+    miss = known.miss
+    is_same_line = place(own_frame(known.launched_at)) == place(own_frame(later.launched_at))
+    if miss is None or miss.tensor.allocation.site or not miss.tensor.argument or not is_same_line:
+        return known
+    twins = [
+        each
+        for each in later.tensors
+        if each.argument == miss.tensor.argument
+        and 0 <= miss.tensor.allocation.size - each.allocation.size < _TORCH_ROUNDING
+    ]
+    if len(twins) != 1:
+        return known
+    allocation = replace(miss.tensor.allocation, site=twins[0].allocation.site)
+    tensor = replace(miss.tensor, allocation=allocation, other_sites=twins[0].other_sites)
+    return replace(known, miss=replace(miss, tensor=tensor))
 
 
 def _better_kernel(known: Kernel | None, later: Kernel | None, sanitized: bool) -> Kernel | None:

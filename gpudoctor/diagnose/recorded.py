@@ -58,7 +58,7 @@ def completed_dump(dump: Dump, process: Process, replay: Replay | None) -> Dump:
     if is_elsewhere and not kernel.inferred:  # the kernel has more than one bad access
         return replace(dump, kernel=kernel)
     kernel = replace(kernel, block=finding.kernel.block, thread=finding.kernel.thread)
-    return replace(dump, kernel=kernel, access=finding.access, addresses=())
+    return replace(dump, kernel=kernel, access=finding.access, addresses=finding.addresses)
 
 
 def with_recorded_launch(diagnosis: Diagnosis, process: Process) -> Diagnosis:

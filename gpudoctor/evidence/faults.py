@@ -40,6 +40,12 @@ class SanitizerFinding:
     set_aside: bool = False  # an error that --deep takes to be harmless, and so has no outcome
     launched_by: str | None = None  # the name of the program or library that called CUDA, or BY_GRAPH
 
+    @property
+    def addresses(self) -> tuple[int, ...]:
+        """The lowest and the highest, where they are known."""
+        lowest = self.access.address if self.access else None
+        return tuple(each for each in (lowest, self.highest_address) if each is not None)
+
 
 @dataclass(frozen=True)
 class SanitizerReport:
