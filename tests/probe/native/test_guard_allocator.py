@@ -183,6 +183,15 @@ SCENARIOS = {
             list(map(free, tensors))
         assert most <= 1.65 * 40 * size + 1024 * MIB
     """,
+    "a job that needs most of the device leaves room for memory that is not guarded": """
+        variable("is_dry").value, most = 1, 0
+        variable("capacity", ctypes.c_uint64).value = 13 << 30
+        for size in range(70 * MIB, 200 * MIB, 4 * MIB):
+            tensors = [allocate(size) for _ in range(40)]
+            most = max(most, mapped.value)
+            list(map(free, tensors))
+        assert most <= 1.4 * 40 * size + 1024 * MIB
+    """,
     "a tensor that outgrows its block gets room for the next size, and still lies against the guard": """
         free(allocate(80 * MIB))
         grown = allocate(88 * MIB)

@@ -5,9 +5,9 @@
 #define MOST_OVERSIZE 8           // a spare block serves a tensor down to an eighth of its size ...
 #define SNUG 1.5                  // ... or down to two thirds ...
 #define GROWTH_ALLOCATIONS 32     // ... for this many allocations after one that no spare block could serve
-#define HEADROOM 0.25             // of a tensor that has outgrown a spare block ...
-#define ROOMY_DEVICE 3            // ... where the device could hold this many times what the live tensors ever needed
-#define FIRST_BUDGET 1.65         // times the most that the live tensors ever needed ...
+#define ROOMY_DEVICE 3            // such a device could hold this many times what the live tensors ever needed
+#define HEADROOM 0.25             // on one, for a tensor that has outgrown a spare block, and for the budget
+#define FIRST_BUDGET 1.4          // times the most that the live tensors ever needed ...
 #define BUDGET_BASE (1024 * MIB)  // ... and this much more
 #define BUDGET_GROWTH 0.1
 
@@ -162,13 +162,24 @@ static void unmap_oldest(int device, u64 bytes) {
     free(blocks);
 }
 
+// Memory is traded for speed only where there is plenty. Headroom cannot be taken back from a live tensor, and a cache
+// that fills the device leaves nothing for NCCL, for a kernel's code or for another process.
+static int is_roomy(int device, u64 span) {
+    const Counter *counters = devices[device].counters;
+    size_t unused, total;
+    return !devices[device].fraction && !cuMemGetInfo_v2(&unused, &total) &&
+           ROOMY_DEVICE * (counters[NEEDED_BYTES].peak + span) <= unused + counters[MAPPED_BYTES].current;
+}
+
 // Each trim waits for the device, so it takes a batch. A program that turns its cache over twice with no new peak is
 // cycling through more sizes than the budget holds, and gets a larger one.
 static void keep_within_budget(int device, u64 span) {
     Counter *counters = devices[device].counters;
     u64 peak = counters[NEEDED_BYTES].peak, wanted = counters[MAPPED_BYTES].current + span;
     if (peak < counters[NEEDED_BYTES].current + span) peak = counters[NEEDED_BYTES].current + span;
-    u64 budget = peak * (FIRST_BUDGET + budgets[device].extra) + BUDGET_BASE, batch = budget / 32;
+    u64 budget = peak * (FIRST_BUDGET + budgets[device].extra) + BUDGET_BASE;
+    if (wanted > budget && is_roomy(device, span)) budget += peak * HEADROOM;
+    u64 batch = budget / 32;
     if (wanted <= budget || spare_bytes[device] < batch || is_capturing() || wait_for_device()) return;
     unmap_oldest(device, wanted - budget + batch);
     budgets[device].trimmed += wanted - budget + batch;
@@ -211,14 +222,9 @@ static void count_tensor(const Block *block, int sign) {
 }
 
 // A spare block that is only a little too small says that sizes are growing, and the next step's may be larger still.
-// Headroom cannot be taken back from a live tensor, so a job that may come to need the whole device gets none.
 static u64 headroom(u64 span, int device, void *stream) {
-    const Counter *counters = devices[device].counters;
-    size_t unused, total;
-    if (span < 4 * PAGE || is_capturing() || devices[device].fraction) return 0;
-    if (!find_spare(span * (1 - HEADROOM), span, device, stream, NULL) || cuMemGetInfo_v2(&unused, &total)) return 0;
-    if (ROOMY_DEVICE * (counters[NEEDED_BYTES].peak + span) > unused + counters[MAPPED_BYTES].current) return 0;
-    return ROUND_UP((u64)(span * HEADROOM), PAGE);
+    if (span < 4 * PAGE || is_capturing() || !find_spare(span * (1 - HEADROOM), span, device, stream, NULL)) return 0;
+    return is_roomy(device, span) ? ROUND_UP((u64)(span * HEADROOM), PAGE) : 0;
 }
 
 static int new_block(Block **block, u64 span, int device, void *stream) {
