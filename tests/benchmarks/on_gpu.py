@@ -321,7 +321,7 @@ def real_sizes(repeats):
     All the processes import torch at once, and each is then stopped until its turn, with nothing yet on the GPU.
     """
     job, ways = [*PYTHON, "-c", WHEN_TOLD, str(PROGRAMS / "jobs" / "perf.py")], {"plain": [], "guard": GUARD}
-    pipes, figures = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, {}
+    pipes, figures, failures = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, {}, []
     turns = [(way, arguments) for arguments in [["varlen"]] * repeats + [["moe", "12000"]] for way in ways]
     processes = [psutil.Popen([*ways[way], *job, *arguments], **pipes) for way, arguments in turns]
     for process in processes:
@@ -332,8 +332,8 @@ def real_sizes(repeats):
         said = process.communicate("\n")[0]
         for work, *values in re.findall(r"RESULT (.*): n=(\d+) median (\S+) ms mean (\S+) ms.* (\S+) GiB", said):
             figures.setdefault(work, {each: [] for each in ways})[way].append([*map(float, values)])
-        if process.returncode:
-            print(f"a run of {way} failed: {said}", flush=True)
+        failures += [(way, said[-2000:])] * bool(process.returncode)
+    assert not failures, failures  # only now, so that no process is left stopped
     for work, runs in figures.items():
         for column, (what, unit) in enumerate((("steps", ""), ("median", "ms"), ("mean", "ms"), ("memory", "GiB"))):
             guarded, plain = ([run[column] for run in runs[way]] for way in ("guard", "plain"))
