@@ -76,16 +76,21 @@ def may_trace(pid: int) -> bool:
     return True
 
 
+def _stat_fields(pid: int, name: str) -> list[str]:
+    """Those after the command's name, which may hold spaces and brackets."""
+    return read(pid, name).rpartition(")")[2].split()
+
+
 def started_at(pid: int) -> float | None:
     """As `time.time` would have given it. psutil's figure is up to a second early, since it rounds the time of boot."""
-    fields = read(pid, "stat").rpartition(")")[2].split()
+    fields = _stat_fields(pid, "stat")
     booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return booted_at + int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else None
 
 
 def wait_status(pid: int) -> int | None:
     """What its parent will be told, from the start of its exit until it is collected. 0 before, and None after."""
-    fields = read(pid, f"task/{pid}/stat").rpartition(")")[2].split()
+    fields = _stat_fields(pid, f"task/{pid}/stat")
     if not fields:
         return None
     # A thread that a debugger has stopped shows its signal in the same field.
