@@ -42,11 +42,11 @@ def find_candidates(recording: Recording, dump: Dump | None) -> tuple[Basis, lis
     if dump.grid_id is None:
         # A stray store does not hold its kernel up. Waits succeed until the driver notices, so none clears a launch.
         return "kernel", list(_launches(recording, _all_work(recording), dump))
-    if _has_true_grid_ids(recording):
+    if _has_true_grid_ids(recording, dump.grid_id):
         if found := _by_grid_id(recording, pending, dump, dump.grid_id):
             return "grid-id", found
         # The launch has left the ring, or got past the recorder. Those that are known to have other ids are not it.
-        pending = [each for each in pending if not _ids_of(recording, each)]
+        pending = [each for each in pending if not (ids := _ids_of(recording, each)) and ids.start <= dump.grid_id]
     return "arguments", list(_launches(recording, pending, dump))
 
 
@@ -87,11 +87,19 @@ def _all_work(recording: Recording) -> list[Record]:
     ]
 
 
-def _has_true_grid_ids(recording: Recording) -> bool:
-    """The recorder finds the driver's counter by how it behaves. One that counts uploads or skips launches is not."""
+def _has_true_grid_ids(recording: Recording, guilty_id: int) -> bool:
+    """The recorder finds the driver's counter by how it behaves. One that counts uploads or skips launches is not.
+
+    A thread's last launches show no skip if they came after the guilty one: they may be waiting in the driver still.
+    """
     counted = [each for each in recording.records if each.grid_ids.start > 1 and not each.flags & REFUSED]
     uploads = [bool(each.grid_ids) for each in counted if each.flags & VIA_HOST and each.size]
-    misses_launches = any(each.kind == Kind.LAUNCH and not each.grid_ids for each in counted)
+    last_with_id = {each.thread: each.position for each in counted if each.grid_ids}
+    misses_launches = any(
+        each.grid_ids.start <= guilty_id or each.position < last_with_id.get(each.thread, 0)
+        for each in counted
+        if each.kind == Kind.LAUNCH and not each.grid_ids
+    )
     return not (recording.header.grid_ids_in_doubt or misses_launches or (uploads and all(uploads)))
 
 

@@ -30,6 +30,31 @@ def test_the_grid_id_picks_one_of_equal_launches(recorded):
     assert recorded.lines(each.stack for each in match.launches) == [recorded.line("# second")]
 
 
+@pytest.mark.parametrize(
+    ("takes_an_id", "guilty_id", "lines"),
+    [
+        ([1, 1, 0], 7, ["# second"]),  # the last one has not returned, or came after the fault
+        ([1, 0, 0], 6, ["# first"]),
+        ([1, 0, 0], 7, ["# first", "# second", "# third"]),  # the counter may have stopped
+        ([1, 0, 1], 6, ["# first", "# second", "# third"]),  # it skips launches, so it is another counter
+        ([0, 1, 1], 6, ["# first", "# second", "# third"]),
+    ],
+)
+def test_only_a_launch_that_the_counter_skipped_puts_the_ids_in_doubt(recorded, takes_an_id, guilty_id, lines):
+    recorded.run(f"""
+        def gather(takes_an_id, function=kernel("gather")):
+            variable("hides_grid_ids").value = not takes_an_id
+            launch(function, 1, 2)
+        for _ in range(5):
+            launch(kernel("other"), 1, 2)
+        gather({takes_an_id[0]})  # first
+        gather({takes_an_id[1]})  # second
+        gather({takes_an_id[2]})  # third
+    """)
+    callers = [each.stack[:-2] for each in recorded.match("gather", guilty_id, 1, 2).launches]
+    assert recorded.lines(callers) == [*map(recorded.line, lines)]
+
+
 @pytest.mark.parametrize("decoy", [0, 1, 2])
 def test_without_grid_ids_every_possible_line_is_given(recorded, decoy):
     driver = f'variable("hides_grid_ids").value, variable("decoy").value = 1, {decoy}\n'
@@ -48,6 +73,8 @@ def test_a_launch_that_has_left_the_ring_is_not_replaced_by_its_twin(recorded):
             result = launch(gather, 1, 2)
         for _ in range(70_000):
             launch(gather, 1, 2)
+        variable("hides_grid_ids").value = 1  # as if the last one had not returned
+        launch(gather, 1, 2)
     """
     assert recorded.match("gather", recorded.run(code), 1, 2).launches == ()
     assert sum(path.stat().st_size for path in recorded.folder.iterdir()) < 9 << 20
