@@ -59,12 +59,15 @@ def _library_path(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _dump_command(dumps: Path, recordings: Path) -> str:
-    """The driver writes the dump to this, and keeps the GPU stopped until it ends. faults.c is the other end."""
+    """The driver writes the dump to this, and keeps the GPU stopped until it ends. faults.c is the other end.
+
+    Only a process's first dump is kept, since its recording and its rescued memory are of the first fault.
+    """
     dump, stem = (f"{shlex.quote(str(folder))}/$PPID" for folder in (dumps, recordings))
-    save = f"exec 2>/dev/null; PATH=/usr/bin:/bin:$PATH; cat >{dump}.core || cat >/dev/null"
-    dumped, resume = f"{stem}.{protocol.DUMPED_SUFFIX}", f"{stem}.{protocol.RESUME_SUFFIX}"
-    hold = f"echo 1<>{dumped} && timeout {protocol.HOLD_LIMIT_S + 1:.0f} head -c1 {resume} >/dev/null"
-    return f"|{save}; [ -p {dumped} ] && {hold}"
+    names = f"core={dump}.core dumped={stem}.{protocol.DUMPED_SUFFIX} resume={stem}.{protocol.RESUME_SUFFIX}"
+    save = 'exec 2>/dev/null; PATH=/usr/bin:/bin:$PATH; [ -s "$core" ] || cat >"$core"; cat >/dev/null'
+    hold = f'echo 1<>"$dumped" && timeout {protocol.HOLD_LIMIT_S + 1:.0f} head -c1 "$resume" >/dev/null'
+    return f'|{names}; {save}; [ -p "$dumped" ] && {hold}'
 
 
 def _memory_folder(scratch: Path) -> Path:

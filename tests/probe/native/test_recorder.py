@@ -66,6 +66,17 @@ def test_no_wait_succeeds_once_a_dump_has_been_written(recorded, wait):
     assert [path.read_bytes() for path in recorded.folder.glob("*.core")] == [b"dump"]
 
 
+def test_a_second_dump_leaves_the_first_as_it_is(recorded):
+    code = """
+        launch(kernel("gather"), 1, 2)
+        write_dump(b"first")
+        write_dump(bytes(1 << 20))
+    """
+    (dumps := recorded.folder / "it's a $folder *").mkdir()
+    recorded.run(code, CUDA_COREDUMP_FILE=_dump_command(dumps, recorded.folder))
+    assert [path.read_bytes() for path in dumps.iterdir()] == [b"first"]
+
+
 def test_no_wait_succeeds_while_the_gpu_is_held_for_a_rescue(recorded):
     code = """
         import socket, threading
