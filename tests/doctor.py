@@ -61,6 +61,7 @@ def doctor(*words, env=None, timeout=600, **options):
         [*COMMAND, *map(str, words)], capture_output=True, env={**os.environ, **(env or {})}, timeout=timeout, **options
     )
     finished = Finished(done.returncode, *(text.decode(errors="replace") for text in (done.stdout, done.stderr)))
+    print(finished.stdout, finished.stderr, sep="\n")  # pytest shows it on a failure, which on a GPU may not come again
     assert "this is a bug in gpudoctor" not in finished.stderr, finished.stderr
     return finished
 

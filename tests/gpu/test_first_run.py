@@ -49,7 +49,6 @@ def folder_size(folder):
 def reproducer(folder):
     """Made from the latest run, and run where neither gpudoctor nor the job is at hand. Gives its script."""
     made = doctor("report", "--reproducer", folder)
-    print(made.stderr)
     assert made.status == 0 and folder_size(folder) < 1_000_000
     ran = subprocess.run([sys.executable, "-I", "reproduce.py"], cwd=folder, capture_output=True, text=True)
     assert ran.returncode == 1 and re.search("illegal memory access|device-side assert", ran.stdout + ran.stderr)

@@ -22,7 +22,6 @@ def test_it_counts_what_the_profiler_counts_and_changes_no_result(names):
     finished = run_python(args=[COUNTING, *names.split()])
     wanted = figures(plain.communicate()[0])
     assert finished.result["outcome"] == "ok", finished.stderr[-3000:]
-    print(figures(finished.stderr))
     for name, (values, (recorded, profiled)) in figures(finished.stderr).items():
         assert values == pytest.approx(wanted[name][0], rel=1e-3)
         assert recorded == profiled > 0, name
