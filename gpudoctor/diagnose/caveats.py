@@ -29,14 +29,15 @@ def caveats(diagnosis: Diagnosis, attempt: Attempt, printed: LogEvent | None) ->
     yield from handled
     if attempt.ending is None and diagnosis.outcome is Outcome.OK:
         yield from _of_a_clean_text(attempt)
-    if attempt.ending is None and diagnosis.log_event and diagnosis.log_event.outlived:
+    cause = diagnosis.log_event
+    if attempt.ending is None and cause and cause.outlived and cause.role != "handled":
         yield "Progress follows this error. That may be buffered output, a later run, or this one going on."
-    elif attempt.ending is None and attempt.log and (cause := diagnosis.log_event):
+    elif attempt.ending is None and attempt.log and cause:
         earlier = (each for each in attempt.log.events if each.outlived and each.line < cause.line)
         if first := next((each for each in earlier if each.role == "failure"), None):
             yield f"Line {first.line} shows an earlier error that work followed: {first.text}"
-    if attempt.log and diagnosis.log_event:
-        yield from _of_later_runs(separate_failures(attempt.log, diagnosis.log_event))
+    if attempt.log and cause:
+        yield from _of_later_runs(separate_failures(attempt.log, cause))
     if attempt.ending is None or diagnosis.failed or not (diagnosis.judged or diagnosis.obstacle in _UNFINISHED):
         return
     # Programs log ordinary exceptions all day. One matters where the program's own exit status was not seen.
@@ -80,7 +81,7 @@ def _of_a_clean_text(attempt: Attempt) -> Iterator[str]:
     if attempt.log and (last := attempt.log.last_words):
         yield f"Line {last.line} is an unrecognised error near the end, and may be a failure: {last.text}"
     for event in attempt.log.events if attempt.log else ():
-        is_notable = event.exception or event.cuda_error or event.outcome is Outcome.ENVIRONMENT
+        is_notable = event.exception or event.cuda_error or event.outcome in (Outcome.ENVIRONMENT, Outcome.CRASH)
         if event.role == "handled" and event.outlived and is_notable:
             yield f"Line {event.line} shows an error that the program survived: {event.text}"
             return

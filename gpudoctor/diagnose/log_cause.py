@@ -18,6 +18,8 @@ _LASTING = 5  # repeats of a notice. vLLM prints one a minute, also while it com
 _XLA_STALL = "This thread has been waiting"  # XLA also reports the end of the wait, so one open notice is enough
 _CHAINED = "above exception"  # Python's words between two tracebacks of one process
 _MAY_BE_A_SYMPTOM = re.compile(r"\b(?:cuda|gpus?|after \d+ (?:attempts|retries|tries))\b", re.IGNORECASE)
+_FIRMWARE_TIMEOUT = re.compile(r"GSP Timeout|waiting for RPC response")
+_ABSURD_SIZE = "more than 1EB"
 _REFUSALS = (Outcome.OUT_OF_MEMORY, Outcome.LAUNCH_ERROR, Outcome.ENVIRONMENT)
 
 
@@ -119,6 +121,16 @@ def _is_gpu_fault(event: LogEvent) -> bool:
     return event.role == "failure" and bool(event.sticky or event.xid or event.outcome is Outcome.HARDWARE)
 
 
+def _waited_for_a_broken_gpu(event: LogEvent, events: Sequence[LogEvent]) -> bool:
+    """Once a GPU or a link has failed, the driver's calls to the firmware time out, on other GPUs too."""
+
+    def is_hardware(each: LogEvent, timed_out: bool) -> bool:
+        return each.outcome is Outcome.HARDWARE and bool(_FIRMWARE_TIMEOUT.search(each.text)) == timed_out
+
+    earlier = (each for each in events if each.xid and each.line < event.line and _is_gpu_fault(each))
+    return is_hardware(event, timed_out=True) and any(is_hardware(each, timed_out=False) for each in earlier)
+
+
 def _is_vague(event: LogEvent) -> bool:
     """Any fault can come back as error 719, and the neighbours of a broken GPU see only a broken link."""
     is_bare_xid = event.xid is not None and "illegal instruction" not in event.text.lower()
@@ -128,14 +140,17 @@ def _is_vague(event: LogEvent) -> bool:
 
 
 def _gpu_fault(log: Log, events: Sequence[LogEvent]) -> LogEvent | None:
-    faults = [event for event in events if _is_gpu_fault(event)]
+    faults = [event for event in events if _is_gpu_fault(event) and not _waited_for_a_broken_gpu(event, events)]
     fault = _earliest([event for event in faults if not _is_vague(event)] or faults)
     if fault and (fault.xid or fault.rank is not None or _is_vague(fault)):
         # Broken hardware makes other GPUs fault, and they may well report first.
         broken = (each for each in faults if each.outcome is Outcome.HARDWARE)
         fault = min(broken, key=_is_vague, default=fault)
-    if fault and not fault.xid and fault.text.startswith("NVRM:"):  # the driver's Xid says more than its other lines
-        fault = next((each for each in faults if each.xid and each.outcome is fault.outcome), fault)
+    if fault and fault.outcome is Outcome.HARDWARE and not (fault.xid or fault.cuda_error):
+        # An Xid says more than the driver's other lines, or nvidia-smi's.
+        xids = [each for each in faults if each.xid and each.outcome is fault.outcome and not _is_vague(each)]
+        cure = cure_for(fault)
+        fault = min(xids, key=lambda each: cure_for(each) != cure, default=fault)
     finding = _sanitizer_finding(log)
     # The device's own assertion text is buffered, and often comes out after the error that it caused.
     if any(event and event.outcome is Outcome.DEVICE_ASSERT for event in (fault, finding)):
@@ -160,7 +175,7 @@ def _was_left_behind(event: LogEvent, last_wait_line: int) -> bool:
 
 
 def _other_cause(log: Log, events: Sequence[LogEvent]) -> LogEvent | None:
-    failures = [event for event in events if event.role == "failure"]
+    failures = [event for event in events if event.role == "failure" and not _ran_on_garbage(event, events)]
     if refusal := _earliest([event for event in failures if event.outcome in _REFUSALS or event.cuda_error]):
         is_symptom = refusal.outcome is Outcome.ENVIRONMENT and not refusal.cuda_error
         return _explanation(log, refusal, (Outcome.ENVIRONMENT,) * is_symptom) or refusal
@@ -174,6 +189,14 @@ def _other_cause(log: Log, events: Sequence[LogEvent]) -> LogEvent | None:
     if first and first.outcome is Outcome.CRASH and "exit status" in first.text:  # its parent may well report first
         return next((each for each in failures if each.outcome is first.outcome and "exit" not in each.text), first)
     return first or truncated_message(events) or _without_a_culprit(events)
+
+
+def _ran_on_garbage(event: LogEvent, events: Sequence[LogEvent]) -> bool:
+    """A collective that timed out is aborted, and its rank may go on to take what it left for a size."""
+    earlier = (each for each in events if each.collective and each.collective.kind and each.line < event.line)
+    return event.outcome is Outcome.OUT_OF_MEMORY and any(
+        _ABSURD_SIZE in event.text or (event.rank is not None and event.rank == each.rank) for each in earlier
+    )
 
 
 def _is_from_outside(event: LogEvent, failure: LogEvent | None) -> bool:

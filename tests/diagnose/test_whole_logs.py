@@ -33,6 +33,17 @@ STEPS = "".join(f"step {number} loss 2.0\n" for number in range(60))
 BAR = "".join(f"\r {number}%|#  | {number}/100 [47:59<26:30, 229.96s/it]" for number in range(60)) + "\n"
 CHATTER = "[2026-01-04 19:45:10] INFO reading the next shard\n" * 60
 HYDRA_EXITS = "\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
+TIMED_OUT = WATCHDOG.replace("SeqNum=1", "SeqNum=1, OpType=BROADCAST")
+ABSURD = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."
+ABORT = "terminate called without an active exception\n"
+LOST_WORKER = "RuntimeError: DataLoader worker (pid 7) is killed by signal: Aborted."
+IGNORED = "Exception ignored in: <function _MultiProcessingDataLoaderIter.__del__ at 0x7f1b52c0e430>\n"
+BUILD = "RuntimeError: Error building extension 'a': [1/2] nvcc -c a.cu\nFAILED: a.o\nnvcc -c a.cu\n"
+SPAWN = "Exception: \n\n-- Process 0 terminated with the following error:"
+LINK = "NVRM: Xid (PCI:0000:4c:00): 74, pid=3, NVLink: fatal error detected on link 8\n"
+FIRMWARE = "NVRM: Xid (PCI:0000:0e:00): 119, pid=4, Timeout after 45s of waiting for RPC response from GPU1 GSP!\n"
+NO_HANDLE = "Unable to determine the device handle for GPU0000:04:00.0: Unknown Error\n"
+OFF_THE_BUS = "NVRM: Xid (PCI:0000:04:00): 79, pid=5, GPU has fallen off the bus.\n"
 
 
 def raised(error, function="<module>"):
@@ -132,6 +143,31 @@ STORIES = {
     "a shortage beside a bad request": (raised(NO_MEMORY, "serve") + ANSWER.format(400), "out-of-memory", "memory"),
     "a caught error, and an idle server": (raised("KeyError: 'a'", "serve") + CHATTER, "error", "KeyError"),
     "vLLM with no GPU": (raised("RuntimeError: Failed to infer device type, please"), "environment", "device type"),
+    "a timeout, its rank's shortage": (TIMED_OUT + of_rank(1, raised(NO_MEMORY)), "hang", "Watchdog"),
+    "a timeout, another rank's shortage": (TIMED_OUT + of_rank(0, raised(NO_MEMORY)), "out-of-memory", "2.00 GiB"),
+    "a shortage, its rank's timeout": (of_rank(1, raised(NO_MEMORY)) + TIMED_OUT, "out-of-memory", "2.00 GiB"),
+    "a timeout, an absurd size": (TIMED_OUT + raised(ABSURD), "hang", "Watchdog"),
+    "an absurd size alone": (raised(ABSURD), "out-of-memory", "1EB"),
+    "a worker's abort that is raised": (ABORT + raised(LOST_WORKER) + STEPS, "crash", "terminate"),
+    "an ignored one, and no progress": (ABORT + IGNORED + raised(LOST_WORKER, "__del__"), "crash", "terminate"),
+    "an ignored one, work, a crash": (
+        ABORT + IGNORED + raised(LOST_WORKER, "__del__") + STEPS + "Segmentation fault (core dumped)\n",
+        "crash",
+        "Segmentation",
+    ),
+    "another rank's crash beside an ignored one": (
+        "[rank1]: Segmentation fault\n" + of_rank(0, IGNORED + raised(LOST_WORKER, "__del__") + STEPS),
+        "crash",
+        "Segmentation",
+    ),
+    "a build's first error": (raised(BUILD + "a.cu(2): error: no b\na.cu(3): error: no c"), "error", "no b"),
+    "a build's known error": (raised(BUILD + "nvcc fatal   : Unsupported gpu architecture"), "environment", "gpu arch"),
+    "spawn's bare exception": (raised(SPAWN) + raised("KeyError: 'a'", "fit"), "error", "KeyError"),
+    "a link, a firmware timeout": (LINK + FIRMWARE, "hardware", "link 8"),
+    "a firmware timeout, a link": (FIRMWARE + LINK, "hardware", "GSP"),
+    "nvidia-smi, a link, the lost GPU": (NO_HANDLE + LINK + OFF_THE_BUS, "hardware", "off the bus"),
+    "nvidia-smi, and a neighbour's link": (NO_HANDLE + LINK, "hardware", "device handle"),
+    "a host's assertion after a label": ("Error: [worker 3] Assertion `n > 0` failed.\n", "error", "n > 0"),
 }
 
 
@@ -159,6 +195,43 @@ def test_a_real_programs_buffered_output_does_not_excuse_its_traceback(tmp_path)
     assert diagnosis.exception == "KeyError" and "buffered" in diagnosis.notes[0]
 
 
+LOADER = """import os, torch
+from torch.utils.data._utils import worker
+def abort_at_the_end(*args, loop=worker._worker_loop):
+    loop(*args)
+    os.write(2, b"terminate called without an active exception\\n")
+    os.abort()
+worker._worker_loop = abort_at_the_end
+for epoch in range(2):
+    next(iter(torch.utils.data.DataLoader(range(99), num_workers=2, multiprocessing_context="fork")))
+    for step in range(3):
+        print("step", step, flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_a_real_loaders_worker_may_crash_as_it_is_shut_down(tmp_path):
+    script = ["sh", "-c", 'ulimit -c 0; "$0" -c "$1" 2>&1', sys.executable, LOADER]
+    log = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    diagnosis = judged(log)
+    assert diagnosis.outcome == "ok" and ABORT.strip() in diagnosis.notes[0]
+
+
+@pytest.mark.parametrize("label", ["node7: ", "trainer/0 ", "i.pretrain/12 [default2]:"])
+def test_a_launchers_label_hides_neither_the_rank_nor_its_error(label):
+    text = of_rank(2, raised("KeyError: 'a'")) + "[rank0]: RuntimeError: Connection closed by peer [192.0.2.1]\n"
+    diagnosis = judged(textwrap.indent(text, label))
+    assert (diagnosis.rank, diagnosis.message) == (2, "KeyError: 'a'")
+
+
+def test_a_skipped_tactics_reason_is_not_said_to_be_followed_by_progress():
+    diagnosis = judged(
+        "[E] Error[1]: Error Code 1: Cuda Runtime (out of memory)\n[E] Error[9]: Skipping tactic 0x0\n"
+        "[E] Error[10]: Error Code 10: Internal Error (Could not find any implementation for node a.)\n"
+    )
+    assert (diagnosis.outcome, diagnosis.notes) == ("out-of-memory", ())
+
+
 @pytest.mark.parametrize(
     "prefix",
     [
@@ -182,7 +255,7 @@ def test_a_level_counts_behind_any_prefix(prefix):
         (of_rank(0, raised("KeyboardInterrupt")) + of_rank(0, raised("OSError: a")), []),
         (raised("api.SignalException: Process 12 got signal: 2"), ["interrupted"]),
         (raised("KeyError: 'a'") + raised("KeyboardInterrupt"), []),
-        (raised("KeyboardInterrupt: terminated"), []),  # vLLM's, at SIGTERM
+        (raised("KeyboardInterrupt: terminated"), ["terminated"]),  # vLLM's, at SIGTERM
     ],
 )
 def test_ctrl_c_is_the_cause_only_of_what_follows_it(text, cures):

@@ -127,9 +127,11 @@ def _by_number(lowered: str) -> NamedError | None:
 
 
 def read_assertion(text: str) -> LogEvent | None:
-    found = _ASSERTION.search(text) if "thread: [" in text else None
-    if not found:
+    if "thread: [" not in text:
         return None
+    if not (found := _ASSERTION.search(text)):
+        # A process writes an assertion in pieces, so those of several ranks may be shuffled together.
+        return LogEvent(0, text, Outcome.DEVICE_ASSERT, _DEVICE_ASSERT, True) if "] Assertion `" in text else None
     kernel = None
     place = _ASSERTION_PLACE.search(text[: found.start()])
     if place and (place[3] != "unknown" or int(place[2])):

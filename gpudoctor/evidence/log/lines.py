@@ -59,7 +59,8 @@ _PREFIX = re.compile(
             r" {0,4}(?P<rank_slurm>\d{1,5}):(?: |$)",
             r"\s*\((?P<worker>[^()]{0,80}(?:\(\w*\) )?pid=\d*[^()]{0,60})\) ?",  # Ray, vLLM
             r"(?P<worker_compose>[a-z][\w.-]{0,60}[-_]\d+) +\|(?: |$)",
-            r"(?P<worker_host>[\w.-]{0,60}\d): (?=\[rank|\([^()]{0,80}pid=)",  # pdsh
+            # A numbered name before a prefix of torch's or Ray's: pdsh's host, TorchX's replica.
+            rf"(?P<worker_host>[\w./-]{{0,60}}\d):? (?=\[(?:rank|default)\d|\([^()]{{0,80}}pid=|[IWE]\d{{4}} {_TIME})",
             r"\[(?P<worker_pod>pod/[\w./-]{1,200})\] ?",
             rf"[A-Z][a-z]{{2}} [ \d]\d {_TIME} \S+ (?P<worker_journal>[\w.@/-]{{1,60}}(?:\[\d+\])?): ?",
             rf"\[ *\d+\.\d{{6}}\] ?|\[\w{{3}} \w{{3}} [ \d]\d {_TIME} \d{{4}}\] ?",  # dmesg

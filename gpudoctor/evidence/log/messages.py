@@ -29,6 +29,9 @@ _NO_REASON = re.compile(r"^Exception raised|^frame #|^\W|^\S+$|^During handling|
 # pydantic's first line only counts what it refused. Servers such as vLLM check their settings with it.
 _COUNTS_REFUSALS = re.compile(r"\d validation errors? for \S+$")
 _REFUSAL = re.compile(r"(.+?) \[type=\w+, ")
+# A failed build quotes the compiler's output, of which the first error tells why.
+_FAILED_BUILD = re.compile(r"Error building extension|Ninja build failed")
+_COMPILER_ERROR = re.compile(r"\S{1,300}(?:: (?:fatal )?error| (?:fatal|error) +): ")
 _COMFYUI_REPORT = "**Exception Message:** "
 _GUESS = re.compile(r"[^.:?]{1,80}\?(?!\S)")
 _CLAUSE_END = re.compile(r"[:.!\]] ")
@@ -94,6 +97,9 @@ def continued(held: LogEvent, text: str, level: Level | None = None) -> LogEvent
     if _COUNTS_REFUSALS.search(held.text) and (refusal := _REFUSAL.match(text)) and (not event or event.is_plain):
         parts = (held.text, *held.detail.splitlines()[-1:], refusal[1])  # the line before names the field, if any
         return replace(held, text=_excerpt(": ".join(parts), 0))
+    is_compilers = _FAILED_BUILD.search(held.text) and _COMPILER_ERROR.match(text)
+    if is_compilers and (not event or event.is_plain):
+        return replace(held, text=_excerpt(text, 0), detail=held.text + held.detail)
     is_announced = held.detail.endswith("Last error:")
     is_reason = is_announced and not _NO_REASON.search(text) and not rules.HARMLESS.search(text.lower())
     if is_reason and event is None:

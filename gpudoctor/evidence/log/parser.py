@@ -11,7 +11,7 @@ from gpudoctor.evidence.log.last_words import LastWords
 from gpudoctor.evidence.log.lines import LogLine, printed_lines
 from gpudoctor.evidence.log.messages import can_be_handled, continued, read_message
 from gpudoctor.evidence.log.rules import RELAYS, WRAPPER, announces_fall_back, says_recovered
-from gpudoctor.evidence.log.survival import Survival
+from gpudoctor.evidence.log.survival import LOST_WORKER, Survival
 from gpudoctor.evidence.log.tracebacks import LateFrame, Message, Tracebacks
 from gpudoctor.evidence.outcome import Outcome
 
@@ -103,7 +103,7 @@ class LogReader:
             self._end_forward_stack(process)
             self._report_cut_traceback(process, source if isinstance(source, int) else None)
         self.skip()
-        events = _with_repeats_excused(self.folder.events())
+        events = self._survival.with_workers_excused(_with_repeats_excused(self.folder.events()))
         ended_at = max([self._gave_up_at, *(each.line for each in events if each.role == "ending" or each.exit_status)])
         # A program that checked such a call would have stopped at the first to fail.
         releases = [each for each in events if each.cuda_error in _STALE_HANDLE and _RELEASE.match(each.text)]
@@ -195,7 +195,7 @@ class LogReader:
         is_ignored = in_finalizer or process.excused_at == process.messages_since - 1 or event.text == "SystemExit: 0"
         is_ignored = is_ignored or bool(wrapper and wrapper.role == "handled")
         is_exit = self._all_answered and _ENGINE_EXIT.match(event.text)
-        if can_be_handled(event) and (is_ignored if event.exception else is_exit):
+        if (can_be_handled(event) or LOST_WORKER in event.text) and (is_ignored if event.exception else is_exit):
             event = replace(event, role="handled")
         if event.role == "handled":
             self._last_words.moved_on_at = line.number
@@ -264,8 +264,8 @@ class LogReader:
 def _gives_way(held: LogEvent, text: str) -> bool:
     """Whether the text chains another exception to one that has no message of its own."""
     is_control_flow = held.exception in _CONTROL_FLOW and text.startswith("During handling")
-    is_bare = held.text.rpartition(".")[2] == held.exception
-    is_cause = text.startswith("The above exception was the direct cause")
+    is_bare = held.text.rpartition(".")[2].removesuffix(":") == held.exception
+    is_cause = text.startswith(("The above exception was the direct cause", "-- Process "))  # Python, torch's spawn
     return (is_bare and (is_control_flow or is_cause)) or (is_cause and held.is_plain and held.exception in RELAYS)
 
 

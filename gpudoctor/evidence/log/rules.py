@@ -38,7 +38,7 @@ SIGNALS = {"hangup": 1, "sighup": 1, "aborted": 6, "killed": 9, "sigkill": 9, "t
 EXIT_STATUS = _any_of(
     rf"(?:{_DIED}|with (?:exit )?code:? )(?P<status>-?\d{{1,3}})\b",
     rf"(?:{_BY_SIGNAL}|got signal:? |received (?=\d+ death))(?P<signal>\d\d?)\b",
-    rf"(?:^|\btasks? [\d,-]+: |: +\d+ |\b(?=sig))(?P<name>{'|'.join(SIGNALS)})\b",  # a shell, srun
+    rf"(?:^|\btasks? [\d,-]+: |: +\d+ |interrupt: |\b(?=sig))(?P<name>{'|'.join(SIGNALS)})\b",  # a shell, srun, vLLM
 )
 COLLECTIVE = _any_of(
     r"seqnum=(?P<number>\d{1,12}), optype=(?!send|recv|coalesced)(?P<kind>\w+)(?:, numelin=(?P<size>\d{1,15}))?",
@@ -134,6 +134,7 @@ RULES = (
         r"unable to find (?:an engine|a valid cudnn algorithm)|failed (?:creating|to create) cuda context",
         r"^cuda (?:runtime |driver )?(?:error|failure): (?!0\b|no error|none|success|cudasuccess)\w",
         r"\.cuh?:\d+: cuda error$|error code \d+: (?:cask|myelin|cuda|cudnn|cublas)\b",  # llama.cpp, TensorRT
+        r"internal error \(could not find any implementation",  # TensorRT has skipped each tactic, and said why
         role="library",
     ),
     _rule(
@@ -168,6 +169,7 @@ RULES = (
         rf"(?:signal|received|with|by)[\w :(<.']{{0,24}}\bsigabrt\b|\bsigabrt received|{_DIED}(?:-6|134)\b",
         r"^(?:\S{1,300}[:(]\d+\)?: )?check failed: |:\d+: fatal error$| in ggml_abort \(|^\*+ check failure",
         r"signalexception: .{0,40}got signal: (?:1|15)\b|received (?:1|15|\S*sig(?:hup|term)) death",
+        r"^keyboardinterrupt: terminated$",  # a handler of SIGTERM raises this, as vLLM's does
         role="ending",
     ),
     _rule(
@@ -317,6 +319,7 @@ _RECOVERY = _any_of(
     r"\bretry(?:ing)? (?:with|in|after|\d|\()|retrying\W*$|\btrying (?:again|batch size|with a|a smaller)",
     r"\btrying (?:another|the next|port)\b|[,;.] (?:using|(?:down|re)?loading|rebuilding) [^.]{1,60} instead\b",
     r"\bfall(?:ing|s)? ?back to|\b(?:continuing|proceeding) (?:with|on|anyway)|will (?:be ignored|continue)",
+    r"\bwill (?:be )?(?:run|launched|proceed|built) without\b",
     r"\bskipping (?:this |the |bad |corrupt\w* )?(?:batch|sample|step|file|config|tactic)|\bskipping\W*$",
     r"\b(?:reducing|halving|decreasing|lowering) (?:the )?(?:micro.?)?batch.size (?:to|from|and)",
     r"failed to allocate .{0,60}from device|failed to alloc \d+ bytes on host",  # TensorFlow then asks for less

@@ -14,6 +14,8 @@ _MOST_RANKS = 512
 _GOING_ON = 3  # lines of progress after an error, which show that the program survived it
 _LONG_AFTER = 50  # lines of any work, which show the same of an error that need not end a program
 _UNSTUCK = "Thread is unstuck"  # XLA takes back its notice of a stall
+LOST_WORKER = "DataLoader worker (pid"  # a signal that ended a child, not the process that tells of it
+_WORKER_REACH = 100  # lines from a worker's last words to the end of its parent's traceback
 _BAR = re.compile(r"\d(?:it/s|s/it)\b")
 
 
@@ -37,6 +39,19 @@ class Survival:
             self._finished_at = line.number
         elif is_progress and (line.rank in self._progress or len(self._progress) < _MOST_RANKS):
             self._progress.setdefault(line.rank, deque(maxlen=_GOING_ON)).append(line.number)
+
+    def with_workers_excused(self, events: list[LogEvent]) -> list[LogEvent]:
+        """A loader's worker may crash while it is being shut down. Python ignores that, and the job can go on."""
+        lost = [each for each in events if each.role == "handled" and LOST_WORKER in each.text]
+        alive_at = max([self._finished_at, *(lines[-2] for lines in self._progress.values() if len(lines) > 1)])
+
+        def is_workers(event: LogEvent) -> bool:
+            last = event.last_line or event.line
+            is_bare_crash = event.outcome is Outcome.CRASH and not (event.exception or event.exit_status)
+            notices = (each.last_line or each.line for each in lost if event.rank in (None, each.rank))
+            return is_bare_crash and any(last < line < min(alive_at, last + _WORKER_REACH) for line in notices)
+
+        return [replace(each, role="handled", outlived=True) if is_workers(each) else each for each in events]
 
     def in_hindsight(self, event: LogEvent, ended_at: int, failed_at: int) -> LogEvent:
         """`ended_at` is the last line that tells of an exit, and `failed_at` the last that tells of a new failure."""
