@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpudoctor.diagnose import endings, obstacles, xid_blame
 from gpudoctor.diagnose.diagnosis import Diagnosis
-from gpudoctor.diagnose.log_cause import separate_failures
+from gpudoctor.diagnose.log_cause import deepep_timeout_before, separate_failures
 from gpudoctor.evidence.log.events import LogEvent
 from gpudoctor.evidence.outcome import Outcome
 from gpudoctor.evidence.run import Attempt
@@ -38,6 +38,8 @@ def caveats(diagnosis: Diagnosis, attempt: Attempt, printed: LogEvent | None) ->
             yield f"Line {first.line} shows an earlier error that work followed: {first.text}"
     if attempt.log and cause:
         yield from _of_later_runs(separate_failures(attempt.log, cause))
+        if cause.sticky and (timeout := deepep_timeout_before(cause, attempt.log.events)):
+            yield f"Line {timeout.line} shows a timeout in DeepEP. If that came first, this fault may follow from it."
     if attempt.ending is None or diagnosis.failed or not (diagnosis.judged or diagnosis.obstacle in _UNFINISHED):
         return
     # Programs log ordinary exceptions all day. One matters where the program's own exit status was not seen.

@@ -27,7 +27,7 @@ def first_cause(log: Log) -> tuple[LogEvent | None, tuple[LogEvent, ...]]:
     """The cause and its victims. No cause means that the text shows no failure."""
     reasons = [e for e in log.events if e.role == "failure" and not e.outlived and e.cuda_error != _PEER_ACCESS_ERROR]
     events = [event for event in log.events if event.role != "handled" and not _lost_a_peer(event, reasons)]
-    events = without_false_timeouts(events)
+    events = [event for event in without_false_timeouts(events) if not _is_deepeps_trap(event, events)]
     last_waits = {event.rank: event.line for event in events if event.outcome is Outcome.HANG}
     current = [event for event in events if not _was_left_behind(event, last_waits.get(event.rank, 0))]
     last_words = log.last_words if log.last_words and log.last_words.role != "handled" else None
@@ -111,10 +111,24 @@ def _earliest(events: Sequence[LogEvent]) -> LogEvent | None:
 
 
 def _lost_a_peer(event: LogEvent, reasons: Sequence[LogEvent]) -> bool:
-    """A GPU gets error 226 when one whose memory it uses goes away, so any reason for that comes first."""
+    """A GPU gets error 226 when one whose memory it uses goes away, so any reason for that comes first.
+
+    A timeout is no such reason if it comes later, nor is a plain error, which is then the launcher's own.
+    """
     return event.cuda_error == _PEER_ACCESS_ERROR and any(
-        other.line < event.line or (other.rank != event.rank and other.outcome is not Outcome.HANG) for other in reasons
+        other.line < event.line or not (other.rank == event.rank or other.outcome is Outcome.HANG or other.is_plain)
+        for other in reasons
     )
+
+
+def deepep_timeout_before(event: LogEvent, events: Sequence[LogEvent]) -> LogEvent | None:
+    timeouts = (each for each in events if each.outcome is Outcome.HANG and "deepep" in each.text.lower())
+    return next((each for each in timeouts if each.line < event.line), None)
+
+
+def _is_deepeps_trap(event: LogEvent, events: Sequence[LogEvent]) -> bool:
+    """DeepEP's kernels print that they have waited too long, and then end themselves with a trap."""
+    return event.cuda_error == _LAUNCH_FAILURE and deepep_timeout_before(event, events) is not None
 
 
 def _is_gpu_fault(event: LogEvent) -> bool:

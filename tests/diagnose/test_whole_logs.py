@@ -1,11 +1,15 @@
 """What a whole log holds and an excerpt leaves out: the job script's own errors, hours of work, and its end."""
 
+import io
+import logging
 import subprocess
 import sys
 import textwrap
 
 import pytest
 from log_samples import ILLEGAL_ACCESS, read
+from rich.console import Console
+from rich.logging import RichHandler
 
 from gpudoctor.diagnose.judge import diagnose
 from gpudoctor.evidence.run import Attempt
@@ -44,6 +48,11 @@ LINK = "NVRM: Xid (PCI:0000:4c:00): 74, pid=3, NVLink: fatal error detected on l
 FIRMWARE = "NVRM: Xid (PCI:0000:0e:00): 119, pid=4, Timeout after 45s of waiting for RPC response from GPU1 GSP!\n"
 NO_HANDLE = "Unable to determine the device handle for GPU0000:04:00.0: Unknown Error\n"
 OFF_THE_BUS = "NVRM: Xid (PCI:0000:04:00): 79, pid=5, GPU has fallen off the bus.\n"
+PEER_ACCESS = "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
+DEEPEP = "DeepEP dispatch NVL receiver timeout, channel: 8, RDMA: 1, nvl: 5, src RDMA: 1, src nvl: 1\n"
+TRAP = "RuntimeError: CUDA error: unspecified launch failure"
+SIGQUIT = "[2025-02-06 12:40:17] Received sigquit from a child process. It usually means the child failed.\n"
+WORKER_STOPPED = "ERROR 07-11 14:21:39 utils.py:120] Worker VllmWorkerProcess pid 8 died, exit code: -15\n"
 
 
 def raised(error, function="<module>"):
@@ -168,6 +177,22 @@ STORIES = {
     "nvidia-smi, a link, the lost GPU": (NO_HANDLE + LINK + OFF_THE_BUS, "hardware", "off the bus"),
     "nvidia-smi, and a neighbour's link": (NO_HANDLE + LINK, "hardware", "device handle"),
     "a host's assertion after a label": ("Error: [worker 3] Assertion `n > 0` failed.\n", "error", "n > 0"),
+    "a lost peer's memory, the launcher's error": (
+        of_rank(5, raised(PEER_ACCESS)) + raised("RuntimeError: the ranks failed"),
+        "context-corruption",
+        "peer GPU memory",
+    ),
+    "DeepEP's timeout, its trap": (DEEPEP + raised(TRAP), "hang", "receiver timeout"),
+    "a fault, DeepEP's timeout": (raised(TRAP) + DEEPEP, "context-corruption", "launch failure"),
+    "SGLang kills itself": (SIGQUIT + "Killed\n", "error", "sigquit"),
+    "SGLang is killed": ("Killed\n" + SIGQUIT, "crash", "Killed"),
+    "a worker stopped in mid-run": ("Processed prompts:  40%|#  | 4/10\n" + WORKER_STOPPED, "error", "-15"),
+    "each caller gives up": (
+        "load: error loading model: unknown architecture 'a'\ninit: failed to load model\n"
+        "main: error: unable to load model\n",
+        "error",
+        "unknown architecture",
+    ),
 }
 
 
@@ -222,6 +247,22 @@ def test_a_launchers_label_hides_neither_the_rank_nor_its_error(label):
     text = of_rank(2, raised("KeyError: 'a'")) + "[rank0]: RuntimeError: Connection closed by peer [192.0.2.1]\n"
     diagnosis = judged(textwrap.indent(text, label))
     assert (diagnosis.rank, diagnosis.message) == (2, "KeyError: 'a'")
+
+
+def test_a_fault_after_deepeps_timeout_is_not_shown_as_certain():
+    diagnosis = judged(DEEPEP + raised(ILLEGAL_ACCESS))
+    assert diagnosis.outcome == "illegal-access" and "Line 1 shows a timeout in DeepEP" in diagnosis.notes[0]
+
+
+@pytest.mark.parametrize("width", range(70, 130, 7))
+def test_a_message_is_read_wherever_richs_log_handler_breaks_it(width):
+    console = Console(file=io.StringIO(), width=width)
+    handler = RichHandler(console=console, show_path=False, rich_tracebacks=True)
+    try:
+        raise RuntimeError("A status came back from a node. " * 6 + "Failed to allocate memory for requested buffer")
+    except RuntimeError:
+        handler.emit(logging.makeLogRecord({"levelname": "ERROR", "msg": "No answer", "exc_info": sys.exc_info()}))
+    assert judged(console.file.getvalue()).outcome == "out-of-memory"
 
 
 def test_a_skipped_tactics_reason_is_not_said_to_be_followed_by_progress():

@@ -58,7 +58,7 @@ class LastWords:
             return None
         is_last = lines - self._end <= _LAST_LINES
         if is_last and self._complaints[-1].role == "ending":
-            return self._complaints[-1]
+            return replace(self._reason_to_give_up(), role="ending")
         final = [each for each in self._complaints if each.role != "handled" and each.line > self.moved_on_at]
         if not any(is_last or each.role != "library" for each in final):
             return replace(self._complaints[-1], role="handled")
@@ -66,3 +66,9 @@ class LastWords:
         return replace(
             min(final, key=lambda each: (each.outcome is Outcome.ERROR, each.role == "library")), role="failure"
         )
+
+    def _reason_to_give_up(self) -> LogEvent:
+        """The last complaint with a topic, or else the first of the closing run, which each caller added to."""
+        reasons = [each for each in reversed(self._complaints) if each.role != "handled"]
+        run = [each for back, each in enumerate(reasons) if each.line == reasons[0].line - back]
+        return next((each for each in reasons if each.outcome is not Outcome.ERROR), run[-1])

@@ -88,12 +88,12 @@ def _with_exit_status(event: LogEvent, lowered: str) -> LogEvent:
     return replace(event, exit_status=status, root_cause="failed (exitcode" in lowered)
 
 
-def continued(held: LogEvent, text: str, level: Level | None = None) -> LogEvent | None:
+def continued(held: LogEvent, text: str, level: Level | None = None, is_wrapped: bool = False) -> LogEvent | None:
     """An error with one more line of its message, which becomes its text if it says more exactly what failed.
 
     None if the line reports a failure of its own.
     """
-    event = read_message(text, level)
+    event = (is_wrapped and _unwrapped(held, text)) or read_message(text, level)
     if _COUNTS_REFUSALS.search(held.text) and (refusal := _REFUSAL.match(text)) and (not event or event.is_plain):
         parts = (held.text, *held.detail.splitlines()[-1:], refusal[1])  # the line before names the field, if any
         return replace(held, text=_excerpt(": ".join(parts), 0))
@@ -109,6 +109,12 @@ def continued(held: LogEvent, text: str, level: Level | None = None) -> LogEvent
         return replace(event, exception=held.exception, stack=held.stack, role=role, detail=held.text + held.detail)
     is_part = event is None or text.startswith("nccl")  # torch explains NCCL's status on a line of its own
     return replace(held, detail=f"{held.detail}\n{text[:_LONGEST_MESSAGE]}"[-_LONGEST_DETAIL:]) if is_part else None
+
+
+def _unwrapped(held: LogEvent, text: str) -> LogEvent | None:
+    """The message so far as one line, since a break may fall in the middle of its telling words."""
+    event = read_message(f"{held.text}{held.detail} {text}".replace("\n", " "))
+    return event if event and event.role == "failure" and _says_more(event, held) else None
 
 
 def _says_more(event: LogEvent, held: LogEvent) -> bool:

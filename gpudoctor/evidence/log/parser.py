@@ -32,7 +32,9 @@ _IGNORED_EXCEPTION = re.compile(
 _ANOMALY = re.compile(r"Error detected in (\w{1,200})\. (?:Traceback of forward|No forward pass)")
 # vLLM reports its engine's ordinary exit as a death. A real one also raises in the call that was waiting.
 _ALL_ANSWERED = "Processed prompts: 100%"
-_ENGINE_EXIT = re.compile(r"Engine core proc \w+ died unexpectedly")
+_ENGINE_EXIT = re.compile(r"Engine core proc \w+ died unexpectedly|Worker VllmWorkerProcess .{0,30}exit code: -15")
+_KILLS_ITSELF = "Received sigquit from a child"  # SGLang then sends SIGKILL to all its processes
+_WRAPPED = " " * 24  # Rich's log handler breaks a message into a column that starts beyond this
 _VAGUE_NCCL_ERROR = re.compile(r"NCCL [eE]rror.{0,200}(?:internal|unhandled system) error")
 _STALE_HANDLE = (1, 201, 709)  # what calls return once the runtime has been torn down
 _RELEASE = re.compile(r".*\bcu\w*(?:Free|Close|Destroy|Unregister)")
@@ -71,7 +73,7 @@ class LogReader:
         self._survival = Survival()
         self._gave_up_at = 0
         self._reason: LogEvent | None = None  # the complaint that the first ending followed
-        self._all_answered = self._has_ended = False
+        self._all_answered = self._has_ended = self._kills_itself = False
         self._last_words = LastWords()
         self._nccl_warning: LogLine | None = None
         self._in_notebook_source = False
@@ -95,7 +97,7 @@ class LogReader:
         for process in self._processes.values():
             self._release(process)
         self._processes.clear()
-        self._in_notebook_source = self._all_answered = False
+        self._in_notebook_source = self._all_answered = self._kills_itself = False
 
     def finish(self, lines: int) -> tuple[tuple[LogEvent, ...], LogEvent | None]:
         """The events, and the last words of a log that shows no other failure that could have ended it."""
@@ -159,7 +161,7 @@ class LogReader:
     def _read_message(self, process: _Process, line: LogLine, message: Message) -> None:
         if process.autograd_node and process.tracebacks.stack:
             self._end_forward_stack(process)
-        process.messages_since += 1
+        process.messages_since += bool(message.raised) or not line.text.startswith(_WRAPPED)
         if message.raised and (header := process.header):
             relayed = _RELAYED_RANK.search(header.text)
             rank = int(relayed[1]) if relayed else header.rank if line.rank is None else line.rank
@@ -197,6 +199,9 @@ class LogReader:
         is_exit = self._all_answered and _ENGINE_EXIT.match(event.text)
         if (can_be_handled(event) or LOST_WORKER in event.text) and (is_ignored if event.exception else is_exit):
             event = replace(event, role="handled")
+        if self._kills_itself and event.exit_status in (-9, 137) and event.rank is None:
+            event = replace(event, outcome=Outcome.ERROR, role="ending")
+        self._kills_itself = _KILLS_ITSELF in event.text or (self._kills_itself and event.role == "ending")
         if event.role == "handled":
             self._last_words.moved_on_at = line.number
         elif event.role == "ending" and not self._has_ended:
@@ -302,6 +307,6 @@ def _continue_held(process: _Process, line: LogLine, text: str) -> bool:
     fell_back = held.role == "handled" and announces_fall_back(held.text.lower())  # what follows is its own failure
     is_open = (held.exception or held.role in ("library", "peer")) and not (fell_back or line.is_glog)
     is_open = is_open and (line.level in (None, "error") or bool(read_message(text, line.level)))
-    if longer := continued(held, text, line.level) if is_open else None:
+    if longer := continued(held, text, line.level, line.text.startswith(_WRAPPED)) if is_open else None:
         process.held = replace(longer, line=held.line if longer.text == held.text else line.number, rank=held.rank)
     return longer is not None

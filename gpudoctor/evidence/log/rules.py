@@ -119,6 +119,7 @@ RULES = (
         r"detected (?:a )?hang\b|is stalled for longer than",
     ),
     _rule(Outcome.HANG, r"deepep timeout check failed", role="peer"),  # a thread whose own peer did arrive
+    _rule(Outcome.ERROR, r"cancellederror.{0,40}enqueue operation was cancelled", role="handled"),  # a session closes
     _rule(
         Outcome.HANG,
         r"no available shared memory broadcast block found|waiting in store based barrier",
@@ -178,6 +179,7 @@ RULES = (
         r"checkpointexception ranks:",  # each rank's own traceback follows
         r"^ray\.exceptions\.actorunavailableerror",
         r"engine core initialization failed|received sigquit from a child|exited unexpectedly|died unexpectedly",
+        r"pid \d+ died, exit code: -15",
         r"exiting due to [\w ]{0,30}error|^keyboardinterrupt|^systemexit|called mpi_abort|mpi_abort was invoked",
         rf"(?:process (?:completed|finished)|exit(?:ed|s|ing)|failed) with (?:exit |return )?{_NOT_ZERO}",
         rf"(?:^(?=exitcode)|failed \(|terminated: )exit ?{_NOT_ZERO}|srun: error: .{{0,200}}: terminated",
@@ -268,7 +270,7 @@ _WHOLE_JOB = r"(?:model|engine|server|container|job|training|inference|execut\w+
 _CLAUSE = r"(?:^|[:.,;!=\])\"-] ?)(?:the |llama |llm )?"
 _REASON = r"(?:\W*$|[:.,;!\"]| [('\"/]| (?:due to|because|with|after|unexpectedly|at|to (?:start|load|init\w*))\b)"
 GIVES_UP = _any_of(
-    rf"(?:failed|unable) to (?:start|load|build|create|run|init\w*) (?:the )?{_WHOLE_JOB}"
+    rf"(?:failed|unable) to (?:start|load|build|create|run|init\w*) (?:the |all )?{_WHOLE_JOB}s?"
     rf"(?:{_REASON}| from (?:model|file|['\"/])| on rank)",
     rf"{_CLAUSE}(?:{_WHOLE_JOB} ?){{1,2}}(?:\d+ |core |process |build |creation |set ?up |loading |init\w* )?"
     rf"(?:has |was )?(?:failed|terminated|crashed|aborted|died){_REASON}",
