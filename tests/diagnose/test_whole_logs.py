@@ -187,6 +187,14 @@ STORIES = {
     "SGLang kills itself": (SIGQUIT + "Killed\n", "error", "sigquit"),
     "SGLang is killed": ("Killed\n" + SIGQUIT, "crash", "Killed"),
     "a worker stopped in mid-run": ("Processed prompts:  40%|#  | 4/10\n" + WORKER_STOPPED, "error", "-15"),
+    "a thread loses its peer in mid-run": ("Done\n" + STEPS + in_thread("EOFError"), "error", "EOFError"),
+    "the same at the end, and an exit": (STEPS + "Done\n" + in_thread("EOFError") + EXIT, "error", "EOFError"),
+    "a thread cannot save at the end": (STEPS + "Done\n" + in_thread("OSError: not saved"), "error", "not saved"),
+    "a fault met while TensorRT cleans up": (
+        "[E] 1: Error Code 1: Myelin (Error 700 destroying stream '0x31'.)\n" * 2,
+        "illegal-access",
+        "700",
+    ),
     "each caller gives up": (
         "load: error loading model: unknown architecture 'a'\ninit: failed to load model\n"
         "main: error: unable to load model\n",

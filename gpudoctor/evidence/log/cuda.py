@@ -50,7 +50,7 @@ _NUMBER = re.compile(
     r"(?:(?:failed with|returned)(?: error| status)?(?: code)?|failed\W{1,3}error|(?<!exit )\bcode)[ :=(]{1,3}"
     r"(\d{1,3})(?![.%/]\w|\w)"
     r"|error code \d+: (?:myelin|cask|cuda \w+) \(.{0,120}?failed \((\d{3})\)"  # TensorRT's own code comes first
-    r"|initialize the tma descriptor (7\d\d)\b"  # CUTLASS
+    r"|(?:initialize the tma descriptor|myelin \(error) (7\d\d)\b"  # CUTLASS, TensorRT
 )
 # Numbers from before CUDA 10.1 that mean nothing else today.
 _RETIRED_NUMBERS = frozenset({11, 30, 33, 38, 39, 48, 59, *range(70, 83)})

@@ -19,7 +19,8 @@ _MOST_PROCESSES = 512
 _MOST_SANITIZER_CHARACTERS = 4_000_000
 _RECOVERY_REACH = 3  # messages after an error, in which "retrying" is taken to be about it
 _CONTROL_FLOW = ("StopIteration", "CancelledError", "Empty")
-_FINALIZERS = ("_run_finalizers", "_exitfunc")  # multiprocessing and weakref print what these raise, and go on
+# Python prints what these raise, and goes on: finalizers, multiprocessing's tracker, asyncio's closing of a socket.
+_HOUSEKEEPING = re.compile(r" (?:_run_finalizers|_exitfunc|_call_connection_lost)$|[/\\]resource_tracker\.py main$")
 _WRAPPED_LINES = 6  # that a terminal may make of one warning
 _CONTINUATION_REACH = 8  # messages after an exception that may still be its text
 
@@ -37,7 +38,7 @@ _KILLS_ITSELF = "Received sigquit from a child"  # SGLang then sends SIGKILL to 
 _WRAPPED = " " * 24  # Rich's log handler breaks a message into a column that starts beyond this
 _VAGUE_NCCL_ERROR = re.compile(r"NCCL [eE]rror.{0,200}(?:internal|unhandled system) error")
 _STALE_HANDLE = (1, 201, 709)  # what calls return once the runtime has been torn down
-_RELEASE = re.compile(r".*\bcu\w*(?:Free|Close|Destroy|Unregister)")
+_RELEASE = re.compile(r".*(?:\bcu\w*(?:Free|Close|Destroy|Unregister)|::deallocate::|\d destroying )")
 _HYDRA_EXITS = "HYDRA_FULL_ERROR=1 for a"  # after a traceback that lacks its outer frames, and so looks caught
 _BAD_REQUEST = re.compile(r'HTTP/1\.1" 4(?:00|22)\b')  # a server turns one request away, and goes on
 _PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
@@ -193,8 +194,8 @@ class LogReader:
         is_bare_timeout = event.exception == "TimeoutError" and event.text.endswith("TimeoutError")
         if is_bare_timeout and any(_CODE_THAT_AWAITS_PEERS.search(frame.file) for frame in event.stack[-1:]):
             event = replace(event, outcome=Outcome.HANG)
-        in_finalizer = event.entry in _FINALIZERS
-        is_ignored = in_finalizer or process.excused_at == process.messages_since - 1 or event.text == "SystemExit: 0"
+        is_chore = any(_HOUSEKEEPING.search(f"{frame.file} {frame.function}") for frame in event.stack[:2])
+        is_ignored = is_chore or process.excused_at == process.messages_since - 1 or event.text == "SystemExit: 0"
         is_ignored = is_ignored or bool(wrapper and wrapper.role == "handled")
         is_exit = self._all_answered and _ENGINE_EXIT.match(event.text)
         if (can_be_handled(event) or LOST_WORKER in event.text) and (is_ignored if event.exception else is_exit):

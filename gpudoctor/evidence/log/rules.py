@@ -287,7 +287,7 @@ _COMPLETED = _any_of(
     r"(?:training|run|evaluation) (?:is |has )?(?:complete|finished|done)|(?:completed|finished) successfully",
     r"finished training|\bsaved (?:final )?model|model (?:saved|written)",
 )
-FINISHED = _any_of(_COMPLETED.pattern, r"^(?:all )?(?:done|finished)\b")
+FINISHED = _any_of(_COMPLETED.pattern, r"^(?:all )?(?:done|finished)\b|\bresults saved|fit` stopped: .{0,40}reached")
 # What may follow an error: proof that it was survived, a hint that it was, and what a dying program prints too.
 SIGN_OF_LIFE = _any_of(
     *(each.pattern for each in (PROGRESS, _COMPLETED, SERVING)),

@@ -16,6 +16,7 @@ _LONG_AFTER = 50  # lines of any work, which show the same of an error that need
 _UNSTUCK = "Thread is unstuck"  # XLA takes back its notice of a stall
 LOST_WORKER = "DataLoader worker (pid"  # a signal that ended a child, not the process that tells of it
 _WORKER_REACH = 100  # lines from a worker's last words to the end of its parent's traceback
+_LOST_CONNECTION = ("BrokenPipeError", "ConnectionResetError", "EOFError")
 _BAR = re.compile(r"\d(?:it/s|s/it)\b")
 
 
@@ -61,6 +62,11 @@ class Survival:
         is_stall = event.outcome is Outcome.HANG and event.role == "handled"
         if is_stall and (progress or max(self._unstuck_at, self._finished_at) > last):
             return replace(event, outlived=True)
+        # As a finished job shuts down, its side threads lose the processes that they talk to.
+        worked_until = max((lines[-1] for lines in self._progress.values()), default=0)
+        is_over = not ended_at and self._finished_at > min(worked_until, last)
+        if is_over and event.ended_a_side_thread and event.exception in _LOST_CONNECTION:
+            return replace(event, outlived=True, role="handled")
         # Output that was buffered follows a fatal error too, so it counts only after one that was caught on its way up.
         is_serving = self._serving_at > last and (event.was_caught or not event.stack)
         advanced = event.was_caught and len(progress) == _GOING_ON
