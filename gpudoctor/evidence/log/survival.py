@@ -15,6 +15,7 @@ _GOING_ON = 3  # lines of progress after an error, which show that the program s
 _LONG_AFTER = 50  # lines of any work, which show the same of an error that need not end a program
 _UNSTUCK = "Thread is unstuck"  # XLA takes back its notice of a stall
 LOST_WORKER = "DataLoader worker (pid"  # a signal that ended a child, not the process that tells of it
+_THREAD_LEFT_RUNNING = "terminate called without an active exception"  # C++ says so of a thread that was not joined
 _WORKER_REACH = 100  # lines from a worker's last words to the end of its parent's traceback
 _LOST_CONNECTION = ("BrokenPipeError", "ConnectionResetError", "EOFError")
 _BAR = re.compile(r"\d(?:it/s|s/it)\b")
@@ -42,15 +43,18 @@ class Survival:
             self._progress.setdefault(line.rank, deque(maxlen=_GOING_ON)).append(line.number)
 
     def with_workers_excused(self, events: list[LogEvent]) -> list[LogEvent]:
-        """A loader's worker may crash while it is being shut down. Python ignores that, and the job can go on."""
+        """A loader's worker may crash while it is being shut down. Its parent ignores that, or never hears of it."""
         lost = [each for each in events if each.role == "handled" and LOST_WORKER in each.text]
-        alive_at = max([self._finished_at, *(lines[-2] for lines in self._progress.values() if len(lines) > 1)])
 
         def is_workers(event: LogEvent) -> bool:
+            if event.outcome is not Outcome.CRASH or event.exception or event.exit_status:
+                return False
             last = event.last_line or event.line
-            is_bare_crash = event.outcome is Outcome.CRASH and not (event.exception or event.exit_status)
-            notices = (each.last_line or each.line for each in lost if event.rank in (None, each.rank))
-            return is_bare_crash and any(last < line < min(alive_at, last + _WORKER_REACH) for line in notices)
+            progress = (lines for rank, lines in self._progress.items() if event.rank in (None, rank))
+            steps = max((sum(line > last for line in lines) for lines in progress), default=0)
+            if any(0 < each.line - event.line < _WORKER_REACH and event.rank in (None, each.rank) for each in lost):
+                return steps > 1 or self._finished_at > last
+            return event.text == _THREAD_LEFT_RUNNING and steps == _GOING_ON  # an abort flushes no buffered output
 
         return [replace(each, role="handled", outlived=True) if is_workers(each) else each for each in events]
 

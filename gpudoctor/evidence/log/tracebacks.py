@@ -16,7 +16,8 @@ _NUMBER = r"(?P<line>\d{1,9})"
 _HEADER = re.compile(r"Traceback \(most recent call last\)")
 _IPYTHON_TITLE = re.compile(r"\w+  +")
 _THREAD = re.compile(r"(Current thread|Thread|Stack) (?:0x\w+ )?(?:\[.{0,60}\] )?\(most recent call first\)")
-_FRAME = re.compile(rf'File "(?P<file>[^"]{{1,400}})", line {_NUMBER}(?:,? in (?P<function>\S{{1,200}}))?')
+# A signal can stop a frame at an instruction that has no line.
+_FRAME = re.compile(rf'File "(?P<file>[^"]{{1,400}})", line (?:{_NUMBER}|-1|None)(?:,? in (?P<function>\S{{1,200}}))?')
 _OTHER_FRAMES = (
     re.compile(rf"(?:File )?(?P<file>\S{{1,400}}\.py\w?):{_NUMBER}(?:[,:]? in (?P<function>[\w<>.]{{1,200}}).*|:)?$"),
     re.compile(rf"(?P<file>Cell In ?\[\d*\]), line {_NUMBER}"),
@@ -147,7 +148,7 @@ class Tracebacks:
         return False
 
     def _add(self, frame: re.Match[str], indent: int) -> None:
-        self._frames.append(SourceLine(frame["file"], int(frame["line"]), frame.groupdict().get("function")))
+        self._frames.append(SourceLine(frame["file"], int(frame["line"] or 0), frame.groupdict().get("function")))
         self._indent, self._awaits_source, self._stray_lines = indent, True, 0
 
     def _set_source(self, text: str) -> None:
