@@ -37,6 +37,7 @@ STEPS = "".join(f"step {number} loss 2.0\n" for number in range(60))
 BAR = "".join(f"\r {number}%|#  | {number}/100 [47:59<26:30, 229.96s/it]" for number in range(60)) + "\n"
 CHATTER = "[2026-01-04 19:45:10] INFO reading the next shard\n" * 60
 HYDRA_EXITS = "\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
+DONE = "Training complete\n"
 TIMED_OUT = WATCHDOG.replace("SeqNum=1", "SeqNum=1, OpType=BROADCAST")
 ABSURD = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."
 ABORT = "terminate called without an active exception\n"
@@ -80,6 +81,8 @@ def judged(text):
         raised("KeyError: 'a'", "fetch") + BAR,
         NO_LIBRARY + BAR,
         ABORT + STEPS,
+        STEPS + DONE + in_thread("EOFError"),
+        STEPS + DONE + ABORT + IGNORED + raised(LOST_WORKER, "__del__"),
         ABORT + IGNORED + raised(LOST_WORKER, "__del__").replace("line 3", "line -1") + STEPS,
         ABORT + IGNORED + raised(LOST_WORKER, "__del__") + STEPS + ABORT + STEPS,
         raised("KeyError: 'a'", "ask") + 'INFO - HTTP Request: POST http://a/chat "HTTP/1.1 200 OK"\n' * 3,
@@ -192,14 +195,50 @@ STORIES = {
     "SGLang kills itself": (SIGQUIT + "Killed\n", "error", "sigquit"),
     "SGLang is killed": ("Killed\n" + SIGQUIT, "crash", "Killed"),
     "a worker stopped in mid-run": ("Processed prompts:  40%|#  | 4/10\n" + WORKER_STOPPED, "error", "-15"),
-    "a thread loses its peer in mid-run": ("Done\n" + STEPS + in_thread("EOFError"), "error", "EOFError"),
-    "the same at the end, and an exit": (STEPS + "Done\n" + in_thread("EOFError") + EXIT, "error", "EOFError"),
-    "a thread cannot save at the end": (STEPS + "Done\n" + in_thread("OSError: not saved"), "error", "not saved"),
+    "a thread loses its peer in mid-run": (DONE + STEPS + in_thread("EOFError"), "error", "EOFError"),
+    "the same at the end, and an exit": (STEPS + DONE + in_thread("EOFError") + EXIT, "error", "EOFError"),
+    "a thread cannot save at the end": (STEPS + DONE + in_thread("OSError: not saved"), "error", "not saved"),
     "a fault met while TensorRT cleans up": (
         "[E] 1: Error Code 1: Myelin (Error 700 destroying stream '0x31'.)\n" * 2,
         "illegal-access",
         "700",
     ),
+    "an old error, and a fatal one": (
+        "ERROR: CUDA is not available\nINFO Reading\nFATAL: the config has no key 'lr', exiting\n",
+        "error",
+        "no key",
+    ),
+    "an old error, a refusal with its reason": (
+        "error: not enough memory for the model's table\nerror: unable to load model: bad magic\n",
+        "error",
+        "bad magic",
+    ),
+    "another thing's error, a bare refusal": (
+        "error: not enough memory for the table\nerror: unable to load model\n",
+        "error",
+        "load model",
+    ),
+    "a cancelled enqueue ends the job": (raised("CancelledError: Enqueue operation was cancelled"), "error", "Enqueue"),
+    "no way round": ("ERROR: no GPU was found, and nothing will run without one\n", "environment", "no GPU"),
+    "no way round a shortage": (raised(NO_MEMORY) + "No job will proceed without more\n", "out-of-memory", "memory"),
+    "a later record's wrapped line": (
+        raised("ValueError: shapes") + "INFO     A hint for those with\n" + " " * 29 + "insufficient memory\n",
+        "error",
+        "shapes",
+    ),
+    "a killed worker, and nothing more": (
+        STEPS + IGNORED + raised(LOST_WORKER.replace("Aborted", "Killed"), "__del__"),
+        "crash",
+        "Killed",
+    ),
+    "an abort, and the others' last step": (STEPS + ABORT + "step 60 loss 2.0\n" * 7, "crash", "terminate"),
+    "an abort, steps, an exit": (ABORT + STEPS + EXIT, "crash", "terminate"),
+    "a traceback, buffered output, no results": (
+        raised("KeyError: 'a'") + STEPS + "No results saved\n",
+        "error",
+        "Key",
+    ),
+    "a checkpoint, and a thread loses its peer": (STEPS + "Saved model\n" + in_thread("EOFError"), "error", "EOFError"),
     "each caller gives up": (
         "load: error loading model: unknown architecture 'a'\ninit: failed to load model\n"
         "main: error: unable to load model\n",

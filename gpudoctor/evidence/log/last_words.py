@@ -68,7 +68,8 @@ class LastWords:
         )
 
     def _reason_to_give_up(self) -> LogEvent:
-        """The last complaint with a topic, or else the first of the closing run, which each caller added to."""
-        reasons = [each for each in reversed(self._complaints) if each.role != "handled"]
-        run = [each for back, each in enumerate(reasons) if each.line == reasons[0].line - back]
-        return next((each for each in reasons if each.outcome is not Outcome.ERROR), run[-1])
+        """A bare "unable to load model" gives way to the first complaint about the model."""
+        last = self._complaints[-1]
+        bare = rules.BARE_REFUSAL.search(last.text.lower()) if last.outcome is Outcome.ERROR else None
+        reasons = (each for each in self._complaints if each.role != "handled")
+        return next(each for each in reasons if bare["thing"] in each.text.lower()) if bare else last

@@ -21,6 +21,7 @@ _RECOVERY_REACH = 3  # messages after an error, in which "retrying" is taken to 
 _CONTROL_FLOW = ("StopIteration", "CancelledError", "Empty")
 # Python prints what these raise, and goes on: finalizers, multiprocessing's tracker, asyncio's closing of a socket.
 _HOUSEKEEPING = re.compile(r" (?:_run_finalizers|_exitfunc|_call_connection_lost)$|[/\\]resource_tracker\.py main$")
+_SESSION_CLOSED = "CancelledError: Enqueue operation was cancelled"  # TensorFlow stops its feeding threads so
 _WRAPPED_LINES = 6  # that a terminal may make of one warning
 _CONTINUATION_REACH = 8  # messages after an exception that may still be its text
 
@@ -162,7 +163,9 @@ class LogReader:
     def _read_message(self, process: _Process, line: LogLine, message: Message) -> None:
         if process.autograd_node and process.tracebacks.stack:
             self._end_forward_stack(process)
-        process.messages_since += bool(message.raised) or not line.text.startswith(_WRAPPED)
+        # The rest of an error's own line is no new message.
+        is_wrapped = bool(process.held) and not process.messages_since and line.text.startswith(_WRAPPED)
+        process.messages_since += bool(message.raised) or not is_wrapped
         if message.raised and (header := process.header):
             relayed = _RELAYED_RANK.search(header.text)
             rank = int(relayed[1]) if relayed else header.rank if line.rank is None else line.rank
@@ -195,6 +198,7 @@ class LogReader:
         if is_bare_timeout and any(_CODE_THAT_AWAITS_PEERS.search(frame.file) for frame in event.stack[-1:]):
             event = replace(event, outcome=Outcome.HANG)
         is_chore = any(_HOUSEKEEPING.search(f"{frame.file} {frame.function}") for frame in event.stack[:2])
+        is_chore = is_chore or (_SESSION_CLOSED in event.text and (event.was_caught or event.ended_a_side_thread))
         is_ignored = is_chore or process.excused_at == process.messages_since - 1 or event.text == "SystemExit: 0"
         is_ignored = is_ignored or bool(wrapper and wrapper.role == "handled")
         is_exit = self._all_answered and _ENGINE_EXIT.match(event.text)
@@ -308,6 +312,6 @@ def _continue_held(process: _Process, line: LogLine, text: str) -> bool:
     fell_back = held.role == "handled" and announces_fall_back(held.text.lower())  # what follows is its own failure
     is_open = (held.exception or held.role in ("library", "peer")) and not (fell_back or line.is_glog)
     is_open = is_open and (line.level in (None, "error") or bool(read_message(text, line.level)))
-    if longer := continued(held, text, line.level, line.text.startswith(_WRAPPED)) if is_open else None:
+    if longer := continued(held, text, line.level, is_wrapped=not process.messages_since) if is_open else None:
         process.held = replace(longer, line=held.line if longer.text == held.text else line.number, rank=held.rank)
     return longer is not None

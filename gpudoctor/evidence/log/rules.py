@@ -119,7 +119,6 @@ RULES = (
         r"detected (?:a )?hang\b|is stalled for longer than",
     ),
     _rule(Outcome.HANG, r"deepep timeout check failed", role="peer"),  # a thread whose own peer did arrive
-    _rule(Outcome.ERROR, r"cancellederror.{0,40}enqueue operation was cancelled", role="handled"),  # a session closes
     _rule(
         Outcome.HANG,
         r"no available shared memory broadcast block found|waiting in store based barrier",
@@ -277,6 +276,8 @@ GIVES_UP = _any_of(
     r"^\W*fatal\b|(?:^|[:.,;!-] ?)(?:aborting|exiting|giving up)\W*$",
     r"^(?:ptxas|nvcc|nvlink)\b.{0,320}(?:fatal|error) +: ",  # autotuners print these too, and try the next candidate
 )
+# One that gives up and has no reason of its own: it ends on what could not be had, or on that thing's path.
+BARE_REFUSAL = _any_of(rf"(?:failed|unable) to \w+ (?:the |all )?(?P<thing>{_WHOLE_JOB})s?(?: '[^']*')?\W*$")
 SERVING = _any_of(
     r"startup complete|(?:(?:running|listening|serving) (?:on|at)|go to:) (?:local url: +)?(?:http|port|[\d.]+:\d)"
 )
@@ -287,7 +288,12 @@ _COMPLETED = _any_of(
     r"(?:training|run|evaluation) (?:is |has )?(?:complete|finished|done)|(?:completed|finished) successfully",
     r"finished training|\bsaved (?:final )?model|model (?:saved|written)",
 )
-FINISHED = _any_of(_COMPLETED.pattern, r"^(?:all )?(?:done|finished)\b|\bresults saved|fit` stopped: .{0,40}reached")
+FINISHED = _any_of(_COMPLETED.pattern, r"^(?:all )?(?:done|finished)\b")
+# Only what a job says once, at its very end. It saves models and finishes evaluations on the way too.
+ALL_WORK_DONE = _any_of(
+    r"training (?:is |has )?(?:complete|finished|done)|finished training|fit` stopped: .{0,40}reached",
+    r"\b(?P<count>\d+)/(?P=count) (?:epochs|iterations) complete",
+)
 # What may follow an error: proof that it was survived, a hint that it was, and what a dying program prints too.
 SIGN_OF_LIFE = _any_of(
     *(each.pattern for each in (PROGRESS, _COMPLETED, SERVING)),
@@ -321,7 +327,7 @@ _RECOVERY = _any_of(
     r"\bretry(?:ing)? (?:with|in|after|\d|\()|retrying\W*$|\btrying (?:again|batch size|with a|a smaller)",
     r"\btrying (?:another|the next|port)\b|[,;.] (?:using|(?:down|re)?loading|rebuilding) [^.]{1,60} instead\b",
     r"\bfall(?:ing|s)? ?back to|\b(?:continuing|proceeding) (?:with|on|anyway)|will (?:be ignored|continue)",
-    r"\bwill (?:be )?(?:run|launched|proceed|built) without\b",
+    r"inference will be launched without",  # trtexec, of a graph that it could not capture
     r"\bskipping (?:this |the |bad |corrupt\w* )?(?:batch|sample|step|file|config|tactic)|\bskipping\W*$",
     r"\b(?:reducing|halving|decreasing|lowering) (?:the )?(?:micro.?)?batch.size (?:to|from|and)",
     r"failed to allocate .{0,60}from device|failed to alloc \d+ bytes on host",  # TensorFlow then asks for less

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpudoctor.evidence.log.events import LogEvent
 from gpudoctor.evidence.log.lines import LogLine
 from gpudoctor.evidence.log.messages import can_be_handled
-from gpudoctor.evidence.log.rules import FINISHED, PROGRESS, SERVING
+from gpudoctor.evidence.log.rules import ALL_WORK_DONE, FINISHED, PROGRESS, SERVING
 from gpudoctor.evidence.outcome import Outcome
 
 _MOST_RANKS = 512
@@ -18,6 +18,7 @@ LOST_WORKER = "DataLoader worker (pid"  # a signal that ended a child, not the p
 _THREAD_LEFT_RUNNING = "terminate called without an active exception"  # C++ says so of a thread that was not joined
 _WORKER_REACH = 100  # lines from a worker's last words to the end of its parent's traceback
 _LOST_CONNECTION = ("BrokenPipeError", "ConnectionResetError", "EOFError")
+_STEP = re.compile(r"\b(?:step|epoch|iter(?:ation)?|batch)\W{0,3}(\d+)")
 _BAR = re.compile(r"\d(?:it/s|s/it)\b")
 
 
@@ -25,7 +26,8 @@ class Survival:
     def __init__(self) -> None:
         self._progress: dict[int | None, deque[int]] = {}
         self._work: deque[tuple[int, bool]] = deque(maxlen=_LONG_AFTER)  # each line, and whether it shows progress
-        self._finished_at = self._unstuck_at = self._serving_at = 0
+        self._steps: deque[tuple[int, list[str]]] = deque(maxlen=_GOING_ON)  # each new one's line, and its numbers
+        self._finished_at = self._done_at = self._unstuck_at = self._serving_at = 0
 
     def follow(self, line: LogLine, text: str, has_ended: bool) -> None:
         lowered = text.lower()
@@ -33,6 +35,10 @@ class Survival:
         advances = is_progress or bool(_BAR.search(text))
         if (advances or line.level == "info") and not has_ended:
             self._work.append((line.number, advances))
+        if is_progress and (step := _STEP.findall(lowered)) and not (self._steps and self._steps[-1][1] == step):
+            self._steps.append((line.number, step))
+        if ALL_WORK_DONE.search(lowered):
+            self._done_at = line.number
         if _UNSTUCK in text:
             self._unstuck_at = line.number
         elif SERVING.search(lowered):
@@ -43,20 +49,37 @@ class Survival:
             self._progress.setdefault(line.rank, deque(maxlen=_GOING_ON)).append(line.number)
 
     def with_workers_excused(self, events: list[LogEvent]) -> list[LogEvent]:
-        """A loader's worker may crash while it is being shut down. Its parent ignores that, or never hears of it."""
-        lost = [each for each in events if each.role == "handled" and LOST_WORKER in each.text]
+        """A loader's worker may crash while it is being shut down. Its parent ignores that, or never hears of it.
 
-        def is_workers(event: LogEvent) -> bool:
-            if event.outcome is not Outcome.CRASH or event.exception or event.exit_status:
-                return False
+        Only a job that goes on, or has ended well, shows that the crash was of that kind.
+        """
+        lost = [each for each in events if each.role == "handled" and LOST_WORKER in each.text]
+        exits = [each for each in events if each.exit_status]
+
+        def judged(event: LogEvent) -> LogEvent:
+            if event.outcome is not Outcome.CRASH:
+                return event
             last = event.last_line or event.line
             progress = (lines for rank, lines in self._progress.items() if event.rank in (None, rank))
-            steps = max((sum(line > last for line in lines) for lines in progress), default=0)
-            if any(0 < each.line - event.line < _WORKER_REACH and event.rank in (None, each.rank) for each in lost):
-                return steps > 1 or self._finished_at > last
-            return event.text == _THREAD_LEFT_RUNNING and steps == _GOING_ON  # an abort flushes no buffered output
+            lines_since = max((sum(line > last for line in lines) for lines in progress), default=0)
+            goes_on = lines_since > 1 or self._finished_at > last or self._is_done(last)
+            if event in lost:
+                return event if goes_on else replace(event, role="ending")
+            if event.exception or event.exit_status:
+                return event
+            is_told = any(_follows(each, event.line) and event.rank in (None, each.rank) for each in lost)
+            # An abort flushes no buffered output, but each of the other ranks may still print the step that it is in.
+            has_stepped = lines_since == sum(line > last for line, _ in self._steps) == _GOING_ON
+            is_untold = event.text == _THREAD_LEFT_RUNNING and not any(_follows(each, last) for each in exits)
+            is_workers = goes_on if is_told else is_untold and has_stepped
+            return replace(event, role="handled", outlived=True) if is_workers else event
 
-        return [replace(each, role="handled", outlived=True) if is_workers(each) else each for each in events]
+        return [judged(event) for event in events]
+
+    def _is_done(self, line: int) -> bool:
+        """The job says that all its work is done, after the line or after its last progress."""
+        worked_until = max((lines[-1] for lines in self._progress.values()), default=0)
+        return self._done_at > min(worked_until, line)
 
     def in_hindsight(self, event: LogEvent, ended_at: int, failed_at: int) -> LogEvent:
         """`ended_at` is the last line that tells of an exit, and `failed_at` the last that tells of a new failure."""
@@ -67,9 +90,7 @@ class Survival:
         if is_stall and (progress or max(self._unstuck_at, self._finished_at) > last):
             return replace(event, outlived=True)
         # As a finished job shuts down, its side threads lose the processes that they talk to.
-        worked_until = max((lines[-1] for lines in self._progress.values()), default=0)
-        is_over = not ended_at and self._finished_at > min(worked_until, last)
-        if is_over and event.ended_a_side_thread and event.exception in _LOST_CONNECTION:
+        if event.ended_a_side_thread and event.exception in _LOST_CONNECTION and not ended_at and self._is_done(last):
             return replace(event, outlived=True, role="handled")
         # Output that was buffered follows a fatal error too, so it counts only after one that was caught on its way up.
         is_serving = self._serving_at > last and (event.was_caught or not event.stack)
@@ -95,3 +116,7 @@ class Survival:
         # A job that waits for its dead thread may still log, so any other error needs progress.
         need_not_end_it = not event.stack or event.was_caught or event.ended_a_side_thread
         return event.may_be_a_tools or (need_not_end_it and any(later))
+
+
+def _follows(event: LogEvent, line: int) -> bool:
+    return 0 < event.line - line < _WORKER_REACH
