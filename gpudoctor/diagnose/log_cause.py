@@ -137,12 +137,10 @@ def _is_gpu_fault(event: LogEvent) -> bool:
 
 def _waited_for_a_broken_gpu(event: LogEvent, events: Sequence[LogEvent]) -> bool:
     """Once a GPU or a link has failed, the driver's calls to the firmware time out, on other GPUs too."""
-
-    def is_hardware(each: LogEvent, timed_out: bool) -> bool:
-        return each.outcome is Outcome.HARDWARE and bool(_FIRMWARE_TIMEOUT.search(each.text)) == timed_out
-
-    earlier = (each for each in events if each.xid and each.line < event.line and _is_gpu_fault(each))
-    return is_hardware(event, timed_out=True) and any(is_hardware(each, timed_out=False) for each in earlier)
+    if event.outcome is not Outcome.HARDWARE or not _FIRMWARE_TIMEOUT.search(event.text):
+        return False
+    broken = (each for each in events if each.xid and each.outcome is Outcome.HARDWARE and _is_gpu_fault(each))
+    return any(each.line < event.line and not _FIRMWARE_TIMEOUT.search(each.text) for each in broken)
 
 
 def _is_vague(event: LogEvent) -> bool:
