@@ -70,6 +70,9 @@ def _set_aside(attempt: Attempt) -> Iterator[str]:
 def _of_the_gpu(diagnosis: Diagnosis, attempt: Attempt) -> Iterator[str]:
     if diagnosis.cuda_error == _CONTAINED and diagnosis.outcome is not Outcome.HARDWARE:
         yield "Error 226 follows a bad access to another GPU's memory, or a hardware error. Look for an Xid in dmesg."
+    lacks_dump = any(each.pid == diagnosis.pid and each.recorded and not each.dump for each in attempt.processes)
+    if diagnosis.outcome is Outcome.DEVICE_ASSERT and attempt.settings.arms_dump and lacks_dump:
+        yield "The driver wrote no core dump, as happens with some assertions, so the launch could not be replayed."
     if diagnosis.maybe_another_job:
         yield "The GPU is shared through MPS, where one client's fault reaches all, so this may be another job's."
     elif attempt.monitoring.mps:

@@ -178,11 +178,12 @@ def _dead_context(attempt: Attempt, logged: LogEvent | None) -> Diagnosis | None
     # Errors such as 999 say nothing of a cause, but the context was seen to be dead.
     outcome = error.outcome if error and error.sticky else Outcome.CONTEXT_CORRUPTION
     diagnosis = Diagnosis(outcome, error.text if error else None, cuda_error=number, sticky=True)
-    if number in (None, _LAUNCH_FAILURE):
-        if logged and logged.assertion:
-            diagnosis = replace(diagnosis, outcome=logged.outcome, cuda_error=logged.cuda_error)
-        elif any(event.ours and event.number == xid_blame.MMU_FAULT for event in attempt.xids):
-            diagnosis = replace(diagnosis, outcome=Outcome.ILLEGAL_ACCESS, xid=xid_blame.MMU_FAULT)
+    is_vague = number in (None, _LAUNCH_FAILURE)
+    # With a dump armed an assertion can come back as an illegal address too, and a real one would have left its dump.
+    if logged and logged.assertion and (is_vague or (number == _ILLEGAL_ADDRESS and attempt.settings.arms_dump)):
+        diagnosis = replace(diagnosis, outcome=logged.outcome, cuda_error=logged.cuda_error)
+    elif is_vague and any(event.ours and event.number == xid_blame.MMU_FAULT for event in attempt.xids):
+        diagnosis = replace(diagnosis, outcome=Outcome.ILLEGAL_ACCESS, xid=xid_blame.MMU_FAULT)
     return _with_process(_with_assertion(diagnosis, logged), attempt, process)
 
 

@@ -81,7 +81,9 @@ def with_recorded_launch(diagnosis: Diagnosis, process: Process) -> Diagnosis:
             diagnosis, tensors=memory.named(diagnosis.tensors, diagnosis.kernel, common.variables), miss=miss
         )
     if (launch := guilty_launch(process)) is None:
-        return replace(diagnosis, candidates=match, launched_at=diagnosis.launched_at or _common_stack(match))
+        if not diagnosis.launched_at and (shared := _common_stack(match)):
+            diagnosis = replace(diagnosis, launched_at=shared, launch_inferred=match.basis == "assertion")
+        return replace(diagnosis, candidates=match)
     inferred = match.basis in _WITHOUT_DUMP
     return replace(
         diagnosis,
@@ -138,7 +140,7 @@ def _as_inferred(kernel: Kernel) -> Kernel | None:
 
 
 def _common_stack(match: LaunchMatch) -> Stack:
-    """Where the dump names the kernel and every candidate has the user's same line, that line is certain."""
+    """The user's line that all the candidates share, where something names their kernel."""
     stacks = [each.stack for each in match.launches]
     if match.basis in _WITHOUT_DUMP or match.left_out or len({place(own_frame(stack)) for stack in stacks}) != 1:
         return ()

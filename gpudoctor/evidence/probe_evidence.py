@@ -1,7 +1,7 @@
 """Fill in an attempt from its probe's files and its core dumps, whether it has just ended or was killed long ago."""
 
 import logging
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,6 +50,7 @@ def with_dump(
     findings: Sequence[SanitizerFinding] = (),
     local_folder: Path | None = None,
     recorder_folder: Path | None = None,
+    asserting: Collection[str] = (),
 ) -> Process:
     """Adds the dump, the recorded launch, and the allocations that bear on those or on the sanitizer's findings."""
     addresses = [value for finding in findings for value in _addresses(finding.kernel, finding.access)]
@@ -66,7 +67,7 @@ def with_dump(
     if recorder_folder and header and (header.error or process.dump):
         from gpudoctor.evidence.recorder.read import with_recording
 
-        return with_recording(process, recorder_folder, files.allocations(local_folder), addresses)
+        return with_recording(process, recorder_folder, files.allocations(local_folder), addresses, asserting)
     if recorder_folder and header and process.guard_summary and process.guard_summary.stray_writes:
         from gpudoctor.evidence.recorder.read import stray_suspects
 

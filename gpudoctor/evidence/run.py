@@ -47,6 +47,10 @@ class Settings:
     after_tma: bool = False  # a first run may have used TMA, so initcheck's reports may be false
 
     @property
+    def arms_dump(self) -> bool:
+        return self.dump and not self.sanitize
+
+    @property
     def looks_for_races(self) -> bool:
         """Whether the recordings of processes that end well are read too. Once is enough for `--deep`."""
         return self.deep and not (self.guard or self.sanitize or self.blocking)

@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,10 +40,18 @@ def with_evidence(
     probes = with_unprobed(read_probe_folder(probe_folder, cut_off), probe_folder, unprobed)
     gpu_users = {*vitals.gpu_users, *vitals.unprobed, *dumps, *guarded}
     findings, libraries = report.findings if report else (), vitals.libraries
+    printed = attempt.log.events if attempt.log else ()
+    asserting = {each.kernel.name if each.kernel else "" for each in printed if each.assertion}
     processes = [
         replace(
             read_process(
-                files, dumps.get(files.pid), libraries.get(files.pid, ()), findings, local_folder, recorder_folder
+                files,
+                dumps.get(files.pid),
+                libraries.get(files.pid, ()),
+                findings,
+                local_folder,
+                recorder_folder,
+                asserting,
             ),
             stack_at_dump=monitor.stacks_at_dump.get(files.pid, ()) if files.pid in dumps else (),
             used_gpu=files.pid in gpu_users or bool(files.of(protocol.Closing)),
@@ -78,6 +86,7 @@ def read_process(
     findings: Sequence[SanitizerFinding] = (),
     local_folder: Path | None = None,
     recorder_folder: Path | None = None,
+    asserting: Collection[str] = (),
 ) -> Process:
     process = replace(files.process(), host=socket.gethostname(), trace=files.trace())
     if local_folder is not None:
@@ -86,7 +95,7 @@ def read_process(
         with ignoring(log, f"make {dump_file} private", OSError):
             dump_file.chmod(0o600)
     nvdisasm = find_tool("nvdisasm") if dump_file else None
-    return with_dump(process, files, dump_file, nvdisasm, libraries, findings, local_folder, recorder_folder)
+    return with_dump(process, files, dump_file, nvdisasm, libraries, findings, local_folder, recorder_folder, asserting)
 
 
 def _with_end(process: Process, seen: Process) -> Process:

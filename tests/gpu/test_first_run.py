@@ -74,8 +74,11 @@ def test_a_fault_that_comes_once(turn, tmp_path):
 @pytest.mark.parametrize("mode", ["eager", pytest.param("graph", marks=pytest.mark.quick), "torch", "cupy"])
 def test_the_second_of_three_equal_launches(mode, tmp_path):
     program = JOBS / "late_fault.py"
-    finished = run_python(args=[program, mode])
-    result = finished.result
+    for _ in range(6):  # the driver gives up the dumps of some assertions
+        result = (finished := run_python(args=[program, mode])).result
+        if mode != "torch" or not any("no core dump" in note for note in result["notes"]):
+            break
+        assert_is_one_of_three(result)
     added, slot, step = map(int, re.search(r"about (\d+) in table\[(\d+)\] at step (\d+)", finished.stderr).groups())
     assert line_of(program, "gather()  # guilty") in lines(result["launched_at"], program)
     tensor, index, value = bad_value(result)
@@ -87,6 +90,17 @@ def test_the_second_of_three_equal_launches(mode, tmp_path):
     if mode == "torch":
         assert "kernel.cubin.gz" in reproducer(tmp_path / "bug")
         assert doctor("replay", "--json").result["bad_values"][0]["value"] == value
+
+
+def test_an_assertion_with_no_dump_leaves_the_launches_of_its_kernel():
+    assert_is_one_of_three(run_python("--no-dump", args=[JOBS / "late_fault.py", "torch"]).result)
+
+
+def assert_is_one_of_three(result):
+    program = JOBS / "late_fault.py"
+    possible = [each["launched_at"] for each in result["possible_launches"]] or [result["launched_at"]]
+    assert (result["outcome"], result["launched_at"]["line"]) == ("device-assert", line_of(program, "embedding("))
+    assert len(possible) <= 3 and any(line_of(program, "# guilty") in lines(each, program) for each in possible)
 
 
 def test_a_paged_cache_in_a_graph():

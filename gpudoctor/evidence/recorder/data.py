@@ -12,9 +12,10 @@ Unrecorded = Literal["no-driver", "old-driver", "no-compiler", "platform", "unus
 #   grid-id     the dump's grid id
 #   arguments   the dump's kernel, grid and arguments, among the launches not known to have finished
 #   kernel      its kernel alone, which had ended before the dump: every launch of it that the ring holds
+#   assertion   no dump, and the kernel that a failed assertion printed, among the launches not known to have finished
 #   unfinished  nothing but that they were not known to have finished
 #   given       they were given the tensor beside which a stray write was found
-Basis = Literal["grid-id", "arguments", "kernel", "unfinished", "given"]
+Basis = Literal["grid-id", "arguments", "kernel", "assertion", "unfinished", "given"]
 MOST_LAUNCHES = 8  # in a match
 
 

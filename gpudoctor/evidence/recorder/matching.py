@@ -1,8 +1,9 @@
 """Find the recorded launches that may be the one in a core dump."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from gpudoctor.evidence.demangle import demangle, short_name
 from gpudoctor.evidence.faults import Dump
 from gpudoctor.evidence.recorder.data import Basis
 from gpudoctor.evidence.recorder.files import (
@@ -18,6 +19,7 @@ from gpudoctor.evidence.recorder.files import (
 )
 
 _PER_THREAD_STREAM = 2
+_ASSERTION_ERRORS = (710, 719)  # the second is what comes back once the driver has begun a dump
 Queue = tuple[int, int, int]  # a stream: its context, its handle, and its thread if each thread has its own
 
 
@@ -34,11 +36,18 @@ class Candidate(NamedTuple):
         return (self.replay or self.record).position
 
 
-def find_candidates(recording: Recording, dump: Dump | None) -> tuple[Basis, list[Candidate]]:
-    """The earliest first. They are all that the evidence leaves, so one candidate is the guilty launch."""
+def find_candidates(
+    recording: Recording, dump: Dump | None, asserting: Collection[str] = ()
+) -> tuple[Basis, list[Candidate]]:
+    """The earliest first. They are all that the evidence leaves, so one candidate is the guilty launch.
+
+    `asserting` has the function of each failed assertion in the job's output.
+    """
     pending = unfinished(recording)
     if dump is None or dump.symbol is None:
-        return "unfinished", list(_launches(recording, pending, None))
+        found = list(_launches(recording, pending, None))
+        named = _of_assertions(found, asserting) if recording.header.error in _ASSERTION_ERRORS else []
+        return ("assertion", named) if named else ("unfinished", found)
     if dump.grid_id is None:
         # A stray store does not hold its kernel up. Waits succeed until the driver notices, so none clears a launch.
         return "kernel", list(_launches(recording, _all_work(recording), dump))
@@ -85,6 +94,20 @@ def _all_work(recording: Recording) -> list[Record]:
         and not record.flags & CAPTURED
         and (recording.header.error_context in (0, record.context) or not record.context)
     ]
+
+
+def _of_assertions(candidates: Sequence[Candidate], functions: Collection[str]) -> list[Candidate]:
+    """Nothing unless each function is one of the kernels: any other may be a device function, which any kernel calls.
+
+    An assertion may leave the namespace out.
+    """
+    symbols = {each.record.shape.function.symbol for each in candidates if each.record.shape} if functions else set()
+    names = {symbol: f"::{short_name(demangle(symbol))}" for symbol in symbols}
+    matches = [{symbol for symbol, name in names.items() if name.endswith(f"::{each}")} for each in functions]
+    if not matches or not all(matches):
+        return []
+    guilty = set.union(*matches)
+    return [each for each in candidates if each.record.shape is None or each.record.shape.function.symbol in guilty]
 
 
 def _has_true_grid_ids(recording: Recording, guilty_id: int) -> bool:

@@ -1,7 +1,7 @@
 """Turn a recording into what a saved run keeps: the launches that may be guilty, and the memory they were given."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,12 +35,18 @@ _TAIL_BYTES = 512 << 10  # some 4,000 calls
 _LIBRARY_FRAMES = ("/site-packages/", "/dist-packages/")
 
 
-def with_recording(process: Process, folder: Path, known: Sequence[Allocation], addresses: Sequence[int]) -> Process:
+def with_recording(
+    process: Process,
+    folder: Path,
+    known: Sequence[Allocation],
+    addresses: Sequence[int],
+    asserting: Collection[str] = (),
+) -> Process:
     """`known` is the guard allocator's table or torch's blocks, and `addresses` are those that the dump has."""
     recording, program = read_recording(folder, process.pid), read_program(folder, process.pid)
     if recording is None:
         return process
-    basis, candidates = find_candidates(recording, process.dump)
+    basis, candidates = find_candidates(recording, process.dump, asserting)
     match = describe_candidates(recording, basis, candidates, program)
     launches = [match.common] if match.common else []
     if not process.guarded:

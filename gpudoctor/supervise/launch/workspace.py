@@ -168,7 +168,7 @@ class Workspace:
             added.update(_line_tables())
         if settings.sanitize:
             added[protocol.SANITIZED_VARIABLE] = "1"
-        if settings.dump and not settings.sanitize:
+        if settings.arms_dump:
             added.update(
                 CUDA_ENABLE_COREDUMP_ON_EXCEPTION="1",
                 CUDA_COREDUMP_FILE=str(self.scratch / DUMP_FOLDER / "%p.core"),
