@@ -18,6 +18,8 @@ _LASTING = 5  # repeats of a notice. vLLM prints one a minute, also while it com
 _XLA_STALL = "This thread has been waiting"  # XLA also reports the end of the wait, so one open notice is enough
 _CHAINED = "above exception"  # Python's words between two tracebacks of one process
 _MAY_BE_A_SYMPTOM = re.compile(r"\b(?:cuda|gpus?|after \d+ (?:attempts|retries|tries))\b", re.IGNORECASE)
+# Words of an error, and of the caught one that it follows from. DDP cannot go on from a step that was cut short.
+_AFTERMATHS = {"finished reduction in the prior": "out of memory", "ExecutionProvider": "libonnxruntime_providers"}
 _FIRMWARE_TIMEOUT = re.compile(r"GSP Timeout|waiting for RPC response")
 _ABSURD_SIZE = "more than 1EB"
 _REFUSALS = (Outcome.OUT_OF_MEMORY, Outcome.LAUNCH_ERROR, Outcome.ENVIRONMENT)
@@ -196,6 +198,8 @@ def _other_cause(log: Log, events: Sequence[LogEvent]) -> LogEvent | None:
         return earlier
     if library and not (first and _stops_peers(first, library)):
         return _explanation(log, library, _REFUSALS) or library
+    if first and (caught := _caught_before(log, first)):
+        return caught
     if first and first.outcome is Outcome.ERROR and _MAY_BE_A_SYMPTOM.search(first.text):
         return _explanation(log, first, (Outcome.ENVIRONMENT,)) or first
     if first and first.outcome is Outcome.CRASH and "exit status" in first.text:  # its parent may well report first
@@ -244,6 +248,14 @@ def _explanation(log: Log, failure: LogEvent, outcomes: Sequence[Outcome]) -> Lo
     """Programs and libraries fail to start, in words of their own, just after a warning that CUDA refused them."""
     warnings = (event for event in log.events if event.cuda_error and event.outcome in outcomes)
     return next((event for event in warnings if 0 <= failure.line - event.line <= _EXPLANATION_REACH), None)
+
+
+def _caught_before(log: Log, failure: LogEvent) -> LogEvent | None:
+    condition = failure.stack[-1].text if failure.stack and failure.exception == "AssertionError" else ""
+    signs = [sign for words, sign in _AFTERMATHS.items() if words in f"{failure.text} {condition}"]
+    caught = (each for each in log.events if each.role == "handled" and not each.outlived)
+    near = (each for each in caught if 0 <= failure.line - (each.last_line or each.line) <= _EXPLANATION_REACH)
+    return next((each for each in near if any(sign in each.text for sign in signs)), None)
 
 
 def _without_a_culprit(events: Sequence[LogEvent]) -> LogEvent | None:

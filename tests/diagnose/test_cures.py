@@ -125,3 +125,31 @@ def test_a_reason_on_one_stream_is_not_lost_in_an_unfinished_line_of_the_other()
     unfinished = "import os, time; os.write(2, b'  File \"a.py\", line 1, in <module>'); time.sleep(0.3)\n"
     result = doctor("run", "--", sys.executable, "-c", unfinished + NCCL_FAILS)
     assert cure_table()["small-dev-shm"].cure.source in result.stdout
+
+
+SKIPPED_BATCH = (
+    "WARNING: CUDA out of memory. Tried to allocate 32.00 MiB (GPU 0; 8 GiB total capacity), skipping batch\n"
+)
+NO_PROVIDER = (
+    "[E:onnxruntime:Default] Failed to load library libonnxruntime_providers_cuda.so with error: "
+    "libcudnn.so.9: cannot open shared object file\n"
+)
+UNFINISHED_REDUCTION = "RuntimeError: Expected to have finished reduction in the prior iteration"
+PROVIDER_CHECK = 'assert "CUDAExecutionProvider" in session.get_providers()'
+
+
+@pytest.mark.parametrize(
+    ("before", "code", "error", "cure"),
+    [
+        (SKIPPED_BATCH, "model(x)", UNFINISHED_REDUCTION, "torch-out-of-memory"),
+        (SKIPPED_BATCH + "step 5 loss 2\nstep 6 loss 1\n", "model(x)", UNFINISHED_REDUCTION, "unused-parameters"),
+        (SKIPPED_BATCH, "model(x)", "KeyError: 'labels'", None),
+        (NO_PROVIDER, PROVIDER_CHECK, "AssertionError", "missing-cuda-library"),
+        (NO_PROVIDER, "load(path, ['CUDAExecutionProvider'])", "ValueError: bad model", None),
+        ("WARNING: libnccl.so.2: cannot open shared object file\n", PROVIDER_CHECK, "AssertionError", None),
+        ("", "load(path)", f"RuntimeError: {NO_PROVIDER}", "missing-cuda-library"),
+    ],
+)
+def test_a_caught_error_is_the_cause_only_of_what_is_known_to_follow_from_it(before, code, error, cure):
+    text = f'{before}Traceback (most recent call last):\n  File "job.py", line 3, in <module>\n    {code}\n{error}\n'
+    assert [each.name for each in cures(text)] == [cure] * bool(cure)

@@ -48,6 +48,7 @@ class LastWords:
         reason = next(
             (each for each in near if ending.outcome is Outcome.ERROR or each.outcome is not Outcome.ERROR), None
         )
+        reason = reason and self._behind(reason)
         if not reason and ending.text.startswith("*** Check failure") and self._complaints:  # glog's abort
             reason = replace(self._complaints[-1], outcome=ending.outcome)
         return replace(reason, role="failure") if reason and not (self._awaits_reason or cure_for(ending)) else None
@@ -58,7 +59,7 @@ class LastWords:
             return None
         is_last = lines - self._end <= _LAST_LINES
         if is_last and self._complaints[-1].role == "ending":
-            return replace(self._reason_to_give_up(), role="ending")
+            return replace(self._behind(self._complaints[-1]), role="ending")
         final = [each for each in self._complaints if each.role != "handled" and each.line > self.moved_on_at]
         if not any(is_last or each.role != "library" for each in final):
             return replace(self._complaints[-1], role="handled")
@@ -67,9 +68,8 @@ class LastWords:
             min(final, key=lambda each: (each.outcome is Outcome.ERROR, each.role == "library")), role="failure"
         )
 
-    def _reason_to_give_up(self) -> LogEvent:
+    def _behind(self, last: LogEvent) -> LogEvent:
         """A bare "unable to load model" gives way to the first complaint about the model."""
-        last = self._complaints[-1]
         bare = rules.BARE_REFUSAL.search(last.text.lower()) if last.outcome is Outcome.ERROR else None
         reasons = (each for each in self._complaints if each.role != "handled")
-        return next(each for each in reasons if bare["thing"] in each.text.lower()) if bare else last
+        return next((each for each in reasons if bare["thing"] in each.text.lower()), last) if bare else last

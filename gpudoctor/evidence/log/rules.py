@@ -71,6 +71,8 @@ OVERRIDING_RULES = (
         sticky=True,
     ),
     _rule(Outcome.CONTEXT_CORRUPTION, r"exception of type cudbg_exception_|signal cuda_exception_\d", sticky=True),
+    # Unless it raises this, ONNX Runtime goes on without the GPU.
+    _rule(Outcome.ENVIRONMENT, r"^(?![\w.]+: ).*libonnxruntime_providers_\w+\.so with error", role="handled"),
 )
 
 RULES = (
@@ -205,6 +207,7 @@ _WAITERS = r"\b(?:collective|barrier|all_?reduce|nccl|gloo|c10d|rendezvous|ranks
 
 # Too loose to show that anything failed. These only sort a line that is already known to be a failure.
 TOPIC_RULES = (
+    _rule(Outcome.HARDWARE, r"pcie bus error: severity=uncorrect\w+ \(fatal\)"),
     _rule(
         Outcome.LAUNCH_ERROR,
         r"(?:shared memory|smem|threads per block|grid (?:size|dim\w*))\b[^.]{0,60}(?:exceed|too (?:large|big))",
@@ -316,7 +319,7 @@ HARMLESS = _any_of(
     r"plan failed with a|warning.{0,40}cudnn_status_not_supported|tactic device request",
     r"(?:accepting|allowing) this combination",  # DeepSpeed, of two versions of CUDA
     r"could not load dynamic library|dlerror: |sending (?:process \d+ closing )?signal|via \d+, forcefully",
-    r"failed to (?:create|load library .{0,80}) ?cudaexecutionprovider|libonnxruntime_providers_\w+\.so with error",
+    r"failed to (?:create|load library .{0,80}) ?cudaexecutionprovider",
     r"fatal: (?:not a git repository|no names found|detected dubious ownership)",  # from a look-up of the version
     r"\b(?:passed|xfail|skipped)\b +(?:\[ *\d+%\]|\S+::)|::\S+ (?:passed|xfail|skipped)|^\[ +(?:run|ok) +\]|\.\.\. ok$",
 )
@@ -329,7 +332,7 @@ _RECOVERY = _any_of(
     r"\bfall(?:ing|s)? ?back to|\b(?:continuing|proceeding) (?:with|on|anyway)|will (?:be ignored|continue)",
     r"inference will be launched without",  # trtexec, of a graph that it could not capture
     r"\bskipping (?:this |the |bad |corrupt\w* )?(?:batch|sample|step|file|config|tactic)|\bskipping\W*$",
-    r"\b(?:reducing|halving|decreasing|lowering) (?:the )?(?:micro.?)?batch.size (?:to|from|and)",
+    r"\b(?:reducing|halving|decreasing|lowering) (?:the )?(?:micro.?)?batch.size (?:to|from|and)|autobatch: using ",
     r"failed to allocate .{0,60}from device|failed to alloc \d+ bytes on host",  # TensorFlow then asks for less
     r"failed call to cuinit|ggml_cuda_init: failed|failed to allocate .{0,30}of pinned memory",
 )
