@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpudoctor.diagnose.collectives import compare_collectives
 from gpudoctor.diagnose.diagnosis import Diagnosis
 from gpudoctor.diagnose.exceptions import classify
-from gpudoctor.diagnose.log_cause import first_cause
+from gpudoctor.diagnose.log_cause import first_cause, follows_from
 from gpudoctor.evidence.cures import Cure, cure_for, cure_table
 from gpudoctor.evidence.log.events import LogEvent
 from gpudoctor.evidence.outcome import Outcome
@@ -49,7 +49,7 @@ def _from_printed_reason(failure: LogEvent, attempt: Attempt) -> Cure | None:
         return None
     is_nccls = failure.role in ("library", "peer") and "nccl" in f"{reason.text}{reason.detail}".lower()
     is_cudas = failure.outcome is reason.outcome is Outcome.ENVIRONMENT and reason.cuda_error and not failure.cuda_error
-    cure = cure_for(reason) if is_nccls or is_cudas else None
+    cure = cure_for(reason) if is_nccls or is_cudas or follows_from(failure, reason) else None
     return cure and replace(cure, seen=reason.text)
 
 

@@ -250,12 +250,18 @@ def _explanation(log: Log, failure: LogEvent, outcomes: Sequence[Outcome]) -> Lo
     return next((event for event in warnings if 0 <= failure.line - event.line <= _EXPLANATION_REACH), None)
 
 
-def _caught_before(log: Log, failure: LogEvent) -> LogEvent | None:
+def follows_from(failure: LogEvent, caught: LogEvent) -> bool:
+    """Whether the failure is a known sequel of an error that the program caught, and made no progress after."""
     condition = failure.stack[-1].text if failure.stack and failure.exception == "AssertionError" else ""
-    signs = [sign for words, sign in _AFTERMATHS.items() if words in f"{failure.text} {condition}"]
-    caught = (each for each in log.events if each.role == "handled" and not each.outlived)
-    near = (each for each in caught if 0 <= failure.line - (each.last_line or each.line) <= _EXPLANATION_REACH)
-    return next((each for each in near if any(sign in each.text for sign in signs)), None)
+    is_sequel = any(
+        words in f"{failure.text} {condition}" and sign in caught.text for words, sign in _AFTERMATHS.items()
+    )
+    return is_sequel and caught.role == "handled" and not caught.outlived
+
+
+def _caught_before(log: Log, failure: LogEvent) -> LogEvent | None:
+    near = (each for each in log.events if 0 <= failure.line - (each.last_line or each.line) <= _EXPLANATION_REACH)
+    return next((each for each in near if follows_from(failure, each)), None)
 
 
 def _without_a_culprit(events: Sequence[LogEvent]) -> LogEvent | None:

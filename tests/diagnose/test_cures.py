@@ -153,3 +153,30 @@ PROVIDER_CHECK = 'assert "CUDAExecutionProvider" in session.get_providers()'
 def test_a_caught_error_is_the_cause_only_of_what_is_known_to_follow_from_it(before, code, error, cure):
     text = f'{before}Traceback (most recent call last):\n  File "job.py", line 3, in <module>\n    {code}\n{error}\n'
     assert [each.name for each in cures(text)] == [cure] * bool(cure)
+
+
+def test_a_run_gets_the_cure_of_the_caught_error_too():
+    code = f"print({SKIPPED_BATCH!r}, flush=True); raise RuntimeError({UNFINISHED_REDUCTION.partition(': ')[2]!r})"
+    [cure] = doctor("run", "--json", "--", sys.executable, "-c", code).result["cures"]
+    assert (cure["name"], cure["seen"] in SKIPPED_BATCH) == ("torch-out-of-memory", True)
+
+
+STEPS = "step 1 loss 3\nstep 2 loss 2\nstep 3 loss 1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        (NO_PROVIDER, "ok"),
+        (f"onnxruntime: {NO_PROVIDER}", "ok"),
+        (NO_PROVIDER.replace("libcudnn.so.9: cannot open shared object file", "bad ELF header"), "ok"),
+        (f"ray.exceptions.RayTaskError(RuntimeError): {NO_PROVIDER}", "environment"),
+        (f"- **Exception Message:** {NO_PROVIDER}", "environment"),
+        ("/usr/bin/ld: cannot find -lcurand\n", "environment"),
+        (f"/usr/bin/ld: cannot find -lcurand\n{STEPS}", "ok"),
+        (f"/usr/bin/ld: cannot find -lcuda\n{STEPS}", "ok"),
+        (f"/usr/bin/ld: cannot find -lcurand\n{STEPS}Process finished with exit code 1\n", "error"),
+    ],
+)
+def test_a_library_that_the_job_did_without_is_no_failure(text, outcome):
+    assert diagnose(Attempt(log=read(text))).outcome == outcome

@@ -202,7 +202,7 @@ def _was_survived(event: LogEvent, lowered: str, before: str, level: Level | Non
     if exception:
         return False
     is_warning = bool(_WARNING.search(before)) and not _FAILED_POD.search(lowered)
-    return level == "info" or is_warning or rules.says_recovered(lowered)
+    return level == "info" or is_warning or rules.says_recovered(lowered) or bool(rules.NO_PROVIDER.search(lowered))
 
 
 def _excerpt(text: str, start: int) -> str:

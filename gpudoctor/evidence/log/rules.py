@@ -34,6 +34,8 @@ _DIED = r"(?:exit ?code|return ?code|exited with(?: exit)? (?:code|status)|exit 
 _NOT_ZERO = r"(?:code|status)[ :=]+-?(?![45]\d\d\b)[1-9]"  # nor an HTTP status
 _BY_SIGNAL = r"(?:exited|terminated|killed|died|shutdown) (?:on|by|with|due to) signal:? "
 
+# Unless it raises this, ONNX Runtime goes on without the GPU.
+NO_PROVIDER = _any_of(r"libonnxruntime_providers_\w+\.so with error")
 SIGNALS = {"hangup": 1, "sighup": 1, "aborted": 6, "killed": 9, "sigkill": 9, "terminated": 15, "sigterm": 15}
 EXIT_STATUS = _any_of(
     rf"(?:{_DIED}|with (?:exit )?code:? )(?P<status>-?\d{{1,3}})\b",
@@ -71,8 +73,6 @@ OVERRIDING_RULES = (
         sticky=True,
     ),
     _rule(Outcome.CONTEXT_CORRUPTION, r"exception of type cudbg_exception_|signal cuda_exception_\d", sticky=True),
-    # Unless it raises this, ONNX Runtime goes on without the GPU.
-    _rule(Outcome.ENVIRONMENT, r"^(?![\w.]+: ).*libonnxruntime_providers_\w+\.so with error", role="handled"),
 )
 
 RULES = (
@@ -98,6 +98,7 @@ RULES = (
     _rule(Outcome.OUT_OF_MEMORY, rf"{_STATUS}\w{{0,30}}alloc(?:ation)?_failed|cufft_alloc_failed", role="library"),
     _rule(
         Outcome.ENVIRONMENT,
+        NO_PROVIDER.pattern,
         r"failed to initialize nvml|nvrm: (?:none of the nvidia [\w ]{1,30} initialized|no nvidia [\w ]{1,30} found)",
         r"nvrtc: error: failed to (?:load|open)|nvrtc_error_builtin_operation_failure",
         r"nvidia-container-cli(?:\.real)?: (?:\w+ ){0,2}error",

@@ -17,6 +17,7 @@ _UNSTUCK = "Thread is unstuck"  # XLA takes back its notice of a stall
 LOST_WORKER = "DataLoader worker (pid"  # a signal that ended a child, not the process that tells of it
 _THREAD_LEFT_RUNNING = "terminate called without an active exception"  # C++ says so of a thread that was not joined
 _WORKER_REACH = 100  # lines from a worker's last words to the end of its parent's traceback
+_FAILED_LINK = "cannot find -l"  # from a build that the job started, and may do without
 _LOST_CONNECTION = ("BrokenPipeError", "ConnectionResetError", "EOFError")
 _STEP = re.compile(r"\b(?:step|epoch|iter(?:ation)?|batch)\W{0,3}(\d+)")
 _BAR = re.compile(r"\d(?:it/s|s/it)\b")
@@ -94,7 +95,8 @@ class Survival:
             return replace(event, outlived=True, role="handled")
         # Output that was buffered follows a fatal error too, so it counts only after one that was caught on its way up.
         is_serving = self._serving_at > last and (event.was_caught or not event.stack)
-        advanced = event.was_caught and len(progress) == _GOING_ON
+        is_a_builds = _FAILED_LINK in event.text and not event.exception
+        advanced = (event.was_caught or is_a_builds) and len(progress) == _GOING_ON
         worked_on = self._worked_on_after(event, last)
         goes_on = ended_at < event.line and (is_serving or advanced or worked_on)
         is_long_past = len(self._work) == _LONG_AFTER and last < self._work[0][0] and self._work[-1][0] < failed_at
