@@ -72,7 +72,7 @@ def _of_the_gpu(diagnosis: Diagnosis, attempt: Attempt) -> Iterator[str]:
         yield "Error 226 follows a bad access to another GPU's memory, or a hardware error. Look for an Xid in dmesg."
     lacks_dump = any(each.pid == diagnosis.pid and each.recorded and not each.dump for each in attempt.processes)
     if diagnosis.outcome is Outcome.DEVICE_ASSERT and attempt.settings.arms_dump and lacks_dump:
-        yield "The driver wrote no core dump, as happens with some assertions, so the launch could not be replayed."
+        yield "There is no core dump, so the launch was not replayed. The driver gives up those of some assertions."
     if diagnosis.maybe_another_job:
         yield "The GPU is shared through MPS, where one client's fault reaches all, so this may be another job's."
     elif attempt.monitoring.mps:
