@@ -186,6 +186,13 @@ class Recording:
         return found
 
     @functools.cached_property
+    def _first_keys(self) -> dict[int, int]:
+        """Stacks with the same lines can be recorded under several keys. Records get the first, so keys compare."""
+        first: dict[tuple[str, ...], int] = {}
+        stacks = ((key, tuple(frames)) for (kind, key), frames in self._definitions.items() if kind == "stack")
+        return {key: first.setdefault(frames, key) for key, frames in stacks}
+
+    @functools.cached_property
     def _functions(self) -> dict[int, Function]:
         return {}
 
@@ -205,7 +212,8 @@ class Recording:
         position, length, kind, flags, context, thread, count, last, *rest = _RECORD.unpack_from(data, at)
         if expected not in (None, position) or length < _SHORTEST_RECORD or length % _ALIGNMENT:
             return None
-        stack, stream, owner, sequence = rest
+        key, stream, owner, sequence = rest
+        stack = self._first_keys.get(key, key)
         ids = range(last + 1, last + 1 + count)
         record = Record(position, kind, flags, context, thread, ids, stack, stream, owner, sequence)
         if kind != Kind.LAUNCH:

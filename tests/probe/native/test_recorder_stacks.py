@@ -76,3 +76,49 @@ def test_a_launch_in_backward_has_its_node_and_forward_line(recorded):
     assert recorded.lines([launch.stack, launch.node.forward_stack]) == [
         *map(recorded.line, ("# in backward", "# forward"))
     ]
+
+
+@pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
+def test_a_line_is_one_place_however_python_makes_its_call(recorded, python):
+    """Once these have run a few times, Python calls them with no C code between."""
+    recorded.run(
+        """
+        gather = kernel("gather")
+        class Table:
+            def __getitem__(self, index): launch(gather, 1, 2)
+            @property
+            def rows(self): launch(gather, 1, 2)
+        def step(table):
+            table[0]  # item
+            table.rows  # property
+        for _ in range(200):
+            step(Table())
+        """,
+        python,
+    )
+    callers = [each.stack[:-2] for each in recorded.match("gather", None).launches]
+    assert recorded.lines(callers) == [recorded.line("# item"), recorded.line("# property")]
+
+
+@pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
+def test_a_deep_stack_keeps_its_inner_frames_and_never_has_another_module(recorded, python):
+    modules = recorded.run(
+        """
+        gather = kernel("gather")
+        def through_c(depth):
+            return list(map(through_c, [depth - 1])) if depth else launch(gather, 1, 2)
+        class Module:
+            def _wrapped_call_impl(self, depth):
+                through_c(depth)
+        result = []
+        for depth in [*range(300), *range(300, 0, -7)]:
+            module = Module()
+            module._wrapped_call_impl(depth)
+            result.append([depth, id(module)])
+        """,
+        python,
+    )
+    for launch, (depth, module) in zip(recorded.launches(), modules, strict=True):
+        functions = [each.function for each in recorded.recording.stack(launch.stack)]
+        assert min(depth + 1, 250) <= functions.count("through_c") <= depth + 1
+        assert launch.owner == module or (launch.owner == 0 and depth > 120)
