@@ -14,6 +14,9 @@
 #define FIRST_WAKE_US 250   // it comes at most this long before the wait ends
 #define SECOND_WAKE_US 3000
 #define AT_WORK_US 2000     // it takes 50 us over anything but a fault or a callback
+#define SAMPLE_US 2000
+#define CLOSE_SAMPLE_US 60
+#define TICK_US 99700       // a little less than the time between the wakes of an idle thread
 #define LIMIT_US 5000000
 #define LIMIT_WITH_CALLBACKS_US 150000  // they run on that thread, and one may be waiting for this one
 #define BUDGET_US 100000
@@ -96,11 +99,18 @@ int hides_event_waits(void) {
 EventThread event_thread(void) { return (EventThread){is_occupied(), spent_us()}; }
 
 // When it was last seen to have run. Calling this often keeps an old wake from passing for a new one.
-int64_t sample_event_thread(void) {
+static int64_t last_wake(void) {
     static int64_t last_spent, seen_at;
     int64_t spent = spent_us();
     if (__atomic_exchange_n(&last_spent, spent, __ATOMIC_RELAXED) != spent) STORE(&seen_at, now_us());
     return LOAD(&seen_at);
+}
+
+// Gives the microseconds until the next sample. A wait that ends between a wake and the sample that finds it is held, so
+// samples come close together when an idle thread is due to wake.
+int64_t sample_event_thread(void) {
+    int64_t until_tick = last_wake() + TICK_US - now_us();
+    return llabs(until_tick) > SAMPLE_US ? SAMPLE_US : until_tick > CLOSE_SAMPLE_US ? until_tick : CLOSE_SAMPLE_US;
 }
 
 static int stays_at_work(void) {
@@ -131,7 +141,7 @@ int hold_while_fault_in_hand(void) {
     last_wait = began;
     if (since_wait < STALL_US || LOAD(&repaid_at) - began > (int64_t)BUDGET_US * BUDGET_SHARE) return 0;
     int saved = errno, is_at_work = 0;
-    if (is_occupied() || began - sample_event_thread() < FIRST_WAKE_US) {
+    if (is_occupied() || began - last_wake() < FIRST_WAKE_US) {
         if ((is_at_work = stays_at_work())) wait_for_dump_or_quiet();
         int64_t owed_from = LOAD(&repaid_at) > began ? LOAD(&repaid_at) : began;
         STORE(&repaid_at, owed_from + (now_us() - began) * BUDGET_SHARE);

@@ -14,7 +14,6 @@
 #define DUMP_QUIET_MS 3000   // the thread that writes a dump can sleep for most of a second
 #define AFTER_DUMP_QUIET_MS 100
 #define DUMP_LIMIT_MS 30000
-#define SAMPLE_MS 2
 #define IDLE_MS 250
 
 static enum { NOT_ARMED, ARMED, HOLDING, RESUMED } dump_state;
@@ -36,10 +35,12 @@ static void take_snapshot(void) {
 static int await_dump(char *byte) {
     u64 position = 0;
     int64_t last_call = 0;
+    struct timespec pause = {0};
     do {
-        sample_event_thread();
+        int64_t next_sample_us = sample_event_thread();
         if (position != current_position()) position = current_position(), last_call = now_ms();
-    } while (!poll(&(struct pollfd){dumped_pipe, POLLIN, 0}, 1, now_ms() < last_call + IDLE_MS ? SAMPLE_MS : IDLE_MS));
+        pause.tv_nsec = 1000 * (now_ms() < last_call + IDLE_MS ? next_sample_us : 1000 * IDLE_MS);
+    } while (!ppoll(&(struct pollfd){dumped_pipe, POLLIN, 0}, 1, &pause, NULL));
     return read(dumped_pipe, byte, 1) == 1;
 }
 
