@@ -4,6 +4,8 @@
 // backward has the running node's number and type.
 #include "recorder.h"
 
+#define TYPE_SLOTS 512
+
 // torch returns a shared_ptr up to 2.11 and an intrusive_ptr by 2.13. On x86-64 both come back through a hidden first
 // argument, and only a shared_ptr fills in `counts`. Other processors pass it otherwise, and get no nodes.
 typedef struct { char *node, *counts; } NodePointer;
@@ -23,6 +25,14 @@ void find_autograd(void) {
     dlerror();
 }
 
+// The key comes from the type's address, since reading its name at every launch would cost cache misses.
+static u64 name_of(const char **type) {
+    static u64 defined[TYPE_SLOTS];  // small enough to stay in the cache
+    u64 key = mix((u64)type) | 1, *slot = &defined[(key >> 48) % TYPE_SLOTS];
+    if (LOAD(slot) != key) STORE(slot, define_key(key, type[1], ""));
+    return key;
+}
+
 // The engine and the thread both hold the node, so giving our reference back never frees it.
 static void record_node(Record *record, Thread *thread) {
     NodePointer pointer = {0};
@@ -35,9 +45,8 @@ static void record_node(Record *record, Thread *thread) {
     }
     __atomic_sub_fetch(uses, 1, __ATOMIC_ACQ_REL);
     const char **type = (*(const char ****)pointer.node)[-1];  // its std::type_info, whose second word is its name
-    if (thread->node_type != type) thread->node_type = type, thread->node_name = define_name(type[1], "");
     record->flags |= IN_BACKWARD;
-    record->owner = thread->node_name;
+    record->owner = name_of(type);
     record->sequence = *(u64 *)(pointer.node + (pointer.counts ? SEQUENCE_IF_SHARED : SEQUENCE_IF_INTRUSIVE));
 }
 

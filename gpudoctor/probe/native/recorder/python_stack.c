@@ -1,15 +1,16 @@
 // Records the calling thread's Python stack, without the GIL and without Python's headers.
 //
 // torch has released the GIL by the time it launches, and a thread's own frames cannot change while it is in C. A
-// record holds only a hash of the stack. The first time that a hash is seen, its lines are written out.
+// record holds only a hash of the stack. The first time that a hash is seen, its lines are written out. The same
+// lines can have several hashes, since Python changes how it makes a call once that has run a few times.
 #include "recorder.h"
 
-#define DEEPEST_STACK 256
+#define DEEPEST_STACK 512  // from 3.12, up to half of them stand for C code
 #define STACK_SLOTS (1 << 17)
 #define RECENT_SLOTS 2048
 #define PROBES 8
 #define LONGEST_TEXT 1024
-#define NO_MODULE 0xFF
+#define NO_MODULE 0xFF  // a lesser depth is among the frames that a thread keeps
 
 // Byte offsets in a 64-bit CPython. tests/probe/native runs against every interpreter that it finds.
 typedef struct {
@@ -82,19 +83,20 @@ static char *append_string(char *end, void *string) {
 }
 
 // Writes the stack, innermost frame first, and gives the depth of its module call. Gives -1 if it cannot.
-static int define_stack(u64 hash, void **frames, int count) {
-    char *text = malloc(32 + 20 * count), *end = text, file[LONGEST_TEXT + 1], place[LONGEST_TEXT + 16];
+static int define_stack(u64 hash, void *frame) {
+    char *text = malloc(32 + 20 * DEEPEST_STACK), *end = text, file[LONGEST_TEXT + 1], place[LONGEST_TEXT + 16];
     if (!text) return -1;
     int module = NO_MODULE;
     end += sprintf(end, "stack\t%lx", hash);
-    for (int depth = 0; depth < count; depth++) {
-        void *code = code_of(frames[depth]);
-        if (AT(void *, code, OBJECT_TYPE) != code_type || offset_of(frames[depth]) < 0) continue;
+    for (int depth = 0; frame && depth < DEEPEST_STACK; depth++, frame = AT(void *, frame, layout.previous)) {
+        if (layout.owner && AT(uint8_t, frame, layout.owner) >= OWNED_BY_C) continue;
+        void *code = code_of(frame);
+        if (AT(void *, code, OBJECT_TYPE) != code_type || offset_of(frame) < 0) continue;
         *append_string(file, AT(void *, code, layout.filename)) = '\0';
         char *after_name = append_string(place, AT(void *, code, layout.name));
         *after_name = '\0';
         if (module == NO_MODULE && depth < NO_MODULE && !strcmp(place, "\t_wrapped_call_impl")) module = depth;
-        sprintf(after_name, " %d", line_at(code, offset_of(frames[depth])));
+        sprintf(after_name, " %d", line_at(code, offset_of(frame)));
         end += sprintf(end, "\t%lx", define_name(file + 1, place + 1));
     }
     *end++ = '\n';
@@ -104,14 +106,14 @@ static int define_stack(u64 hash, void **frames, int count) {
 }
 
 // Gives the entry of `stacks`, or 0 if the stack could not be written.
-COLD static u64 known_stack(u64 hash, void **frames, int count) {
+COLD static u64 known_stack(u64 hash, void *frame) {
     u64 *slots = &stacks[(hash >> 40) % (STACK_SLOTS - PROBES)], entry;
     int probe = 0;
     for (; (entry = LOAD(&slots[probe])); probe++) {
         if ((entry & ~(u64)NO_MODULE) == hash) return entry;
         if (probe == PROBES - 1) break;  // the last one gives way, and is written again when it comes back
     }
-    int module = LOAD(&header->stacks_lost) ? -1 : define_stack(hash, frames, count);
+    int module = LOAD(&header->stacks_lost) ? -1 : define_stack(hash, frame);
     if (module < 0) return STORE(&header->stacks_lost, 1), 0;
     STORE(&slots[probe], hash | module);
     return hash | module;
@@ -130,44 +132,49 @@ static void *state_of(const Thread *thread) {
     return main_state ?: is_main_state_known ? thread_state() : first_main_state();
 }
 
-// Each step of the walk waits for a frame that has left the nearest cache. Most frames lie where the last stack's did,
-// so those are fetched together first.
-static void prefetch_frames(const Thread *thread) {
-    for (u32 i = 0; i < thread->last_depth; i++) {
-        __builtin_prefetch(thread->last_frames[i] + layout.previous);
-        __builtin_prefetch(thread->last_frames[i] + (layout.owner ?: layout.instruction));
-    }
+// Hashes the stack from its innermost frame, which must not be NULL. `at` is a copy, so that it stays in registers.
+//
+// Each step waits for a frame that has left the nearest cache. Most frames lie where the last stack's did, so those are
+// fetched ahead. Frames that stand for C code come in no pattern that a processor predicts, and so they are masked and
+// not skipped. They count in the hash, and so a hash fixes the depth of every frame.
+static inline __attribute__((always_inline)) u64 hash_frames(char *frame, Thread *thread, const Layout at) {
+    u64 hash = 0, depth = 0;
+#pragma GCC unroll 16
+    for (int i = 0; i < FRAMES_AHEAD; i++) __builtin_prefetch(thread->frames[i] + at.previous);
+    do {
+        if (depth < KEPT_FRAMES) {
+            __builtin_prefetch(thread->frames[depth + FRAMES_AHEAD] + at.previous);
+            thread->frames[depth] = frame;
+        }
+        u64 mask = -(u64)!(at.owner && AT(uint8_t, frame, at.owner) >= OWNED_BY_C);
+        __asm__("" : "+r"(mask));  // or the compiler makes a branch of it again
+        u64 place = at.owner ? AT(u64, frame, at.instruction) : (u64)code_of(frame) + offset_of(frame);
+        // A code object's address can pass to another as a notebook's cells come and go, so a cell's file counts too.
+        // Functions are left at that: their code objects are cold, and each would cost cache misses.
+        if (__builtin_expect((AT(u64, frame, at.names) & mask) != 0, 0)) {
+            void *file = AT(void *, code_of(frame), layout.filename);
+            place += AT(u64, file, STRING_HASH) + ((u64)file << 16);
+        }
+        hash = mix((hash << 27 | hash >> 37) ^ (place & mask));
+        frame = AT(char *, frame, at.previous);
+    } while (++depth < DEEPEST_STACK && frame);
+    thread->depth = depth;
+    return hash ? (mix((hash ^ hash >> 32) + depth) | 0x100) & ~(u64)NO_MODULE : 0;
 }
+
+COLD static u64 hash_frames_before_3_11(char *frame, Thread *thread) { return hash_frames(frame, thread, layout); }
 
 HOT void record_python_stack(Record *record, Thread *thread) {
     void *state = !thread_state || is_python_exiting() ? NULL : state_of(thread);
     void *frame = state ? AT(void *, state, layout.frame) : NULL;
-    void *frames[DEEPEST_STACK];
     if (frame && layout.inner_frame >= 0) frame = AT(void *, frame, layout.inner_frame);
-    u64 hash = 0;
-    int count = 0, depth = 0;
-    prefetch_frames(thread);
-    for (; frame && count < DEEPEST_STACK; frame = AT(void *, frame, layout.previous)) {
-        if (depth < PREFETCHED_FRAMES) thread->last_frames[depth++] = frame;
-        if (layout.owner && AT(uint8_t, frame, layout.owner) >= OWNED_BY_C) continue;
-        frames[count++] = frame;
-        hash = (hash << 27 | hash >> 37) ^
-               (layout.owner ? AT(u64, frame, layout.instruction) : (u64)code_of(frame) + offset_of(frame));
-        // A code object's address can pass to another as a notebook's cells come and go, so a cell's file counts too.
-        // Functions are left at that: their code objects are cold, and each would cost cache misses.
-        if (AT(void *, frame, layout.names)) {
-            void *file = AT(void *, code_of(frame), layout.filename);
-            hash += AT(u64, file, STRING_HASH) + ((u64)file << 16);
-        }
-        hash = mix(hash);
-    }
-    thread->last_depth = depth;
-    if (!count) return;
-    hash = (mix(hash ^ hash >> 32) | 0x100) & ~(u64)NO_MODULE;
+    if (!frame) return;
+    u64 hash = layout.owner ? hash_frames(frame, thread, layout) : hash_frames_before_3_11(frame, thread);
+    if (!hash) return;
     u64 *recent = &recent_stacks[(hash >> 20) % RECENT_SLOTS], entry = LOAD(recent);
-    if ((entry & ~(u64)NO_MODULE) != hash) STORE(recent, entry = known_stack(hash, frames, count));
+    if ((entry & ~(u64)NO_MODULE) != hash) STORE(recent, entry = known_stack(hash, frame));
     u64 module = entry & NO_MODULE;
     record->stack = entry ? hash : 0;
-    if (entry && module != NO_MODULE && module < (u64)count)
-        record->owner = AT(u64, frames[module], layout.locals) & ~(u64)TAG_BITS;
+    if (entry && module != NO_MODULE && module < thread->depth)
+        record->owner = AT(u64, thread->frames[module], layout.locals) & ~(u64)TAG_BITS;
 }

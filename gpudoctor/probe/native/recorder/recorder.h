@@ -12,7 +12,8 @@
 #define MOST_ARGUMENT_BYTES 32768  // CUDA's own limit is 32,764
 #define REPLAY_MARKS 4096          // the driver queues far fewer graph launches than this
 #define MOST_CONTEXTS 256
-#define PREFETCHED_FRAMES 96
+#define KEPT_FRAMES 255
+#define FRAMES_AHEAD 16
 
 typedef enum { LAUNCH = 1, COPY, MEMSET, ALLOCATE, FREE, EVENT, STREAM_WAIT, SYNCHRONIZE, REPLAY, CALLBACK } Kind;
 // A record's flags.
@@ -50,11 +51,9 @@ typedef struct {
 } Header;
 
 typedef struct {
-    u32 id, last_depth;
+    u32 id, depth;
     int is_main, runs_backward;
-    const void *node_type;
-    u64 node_name;
-    const char *last_frames[PREFETCHED_FRAMES];  // of its last Python stack. They may be freed, and are never read
+    const char *frames[KEPT_FRAMES + FRAMES_AHEAD];  // of its last Python stack. Past `depth` they may be freed
 } Thread;
 
 // A call that is being recorded, from before it is passed on until it has returned.
@@ -140,6 +139,7 @@ void publish(Call *call);
 int end_call(Call *call, int result);
 Call begin_operation(Kind kind, void *stream, u64 target, u64 source, u64 size);
 int write_definition(const char *text, size_t length);
+u64 define_key(u64 key, const char *name, const char *details);
 u64 define_name(const char *name, const char *details);
 
 // ---- grid_ids.c ----

@@ -150,9 +150,13 @@ static u64 hash_of(u64 hash, const char *text) {
     return hash;
 }
 
-// Gives the key by which records refer to a name. A name whose slot another has taken is merely written again.
+// Gives the key by which records refer to a name.
 u64 define_name(const char *name, const char *details) {
-    u64 key = hash_of(hash_of(1, name), details) | 1;
+    return define_key(hash_of(hash_of(1, name), details) | 1, name, details);
+}
+
+// A name whose slot another has taken is merely written again.
+COLD u64 define_key(u64 key, const char *name, const char *details) {
     char *line;
     if (__atomic_exchange_n(&names[(key >> 32) % NAME_SLOTS], key, __ATOMIC_RELAXED) != key) {
         int length = asprintf(&line, "name\t%lx\t%s\t%s\n", key, name, details);
