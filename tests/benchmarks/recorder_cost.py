@@ -36,10 +36,22 @@ def compare(name, step, steps, turns, is_on):
             step()  # untimed: a job keeps one mode, and never pays for the caches that a switch leaves cold
             times[mode].append(step_ms(step, steps))
     is_on.value = 1
-    ratios = {mode: median(a / b for a, b in zip(times[mode], times["off"], strict=True)) for mode in ("on", "control")}
     print(
-        f"{name}: {median(times['off']):.3f} ms, {ratios['on']:.4f} times, control {ratios['control']:.4f}, n={turns}; "
-        f"the host's share is {median(host_share(step) for _ in range(15)):.2f}"
+        f"{name}: {median(times['off']):.3f} ms, n={turns}; "
+        f"the host's share is {median(host_share(step) for _ in range(15)):.2f}",
+        *(f"  {mode}: {against(times[mode], times['off'])}" for mode in ("on", "control")),
+        sep="\n",
+        flush=True,
+    )
+
+
+def against(times, plain):
+    """The median ratio, with its 95% interval from the ranks. Only the total counts rare costs, such as a held wait."""
+    ratios = sorted(a / b for a, b in zip(times, plain, strict=True))
+    low = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
+    return (
+        f"{median(ratios):.4f} times ({ratios[low]:.4f} to {ratios[-1 - low]:.4f}), "
+        f"and {sum(times) / sum(plain):.4f} in total"
     )
 
 
@@ -70,7 +82,7 @@ if __name__ == "__main__":
     random.seed(0)
     turns = int(sys.argv[1]) if sys.argv[1:] else 200
     switch = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "gpudoctor_recorder_on")
-    compare("training step", warmed_up("train"), 2, turns // 4, switch)
+    compare("training step", warmed_up("train"), 2, turns, switch)
     compare("launch-bound step", warmed_up("generate"), 4, 3 * turns, switch)
-    compare("launch-bound Llama step", llama(), 2, turns // 2, switch)
+    compare("launch-bound Llama step", llama(), 2, 3 * turns, switch)
     million_launches()
