@@ -45,7 +45,8 @@ class RecorderUnavailable(Exception):
 
 @functools.cache
 def guard_library() -> Path:
-    return _built("guard", "", lambda folder: _compile("guard", folder / "guard.so", ())) / "guard.so"
+    sources = _sources("guard", "*.c")
+    return _built("guard", "", lambda folder: _compile("guard", folder / "guard.so", sources)) / "guard.so"
 
 
 def recorder_folder() -> Path:
@@ -57,7 +58,7 @@ def recorder_folder() -> Path:
 
     def build(folder: Path) -> None:
         (folder / "exports.h").write_text("".join(_exports(driver)))
-        _compile("recorder", folder / DRIVER_NAME, (*_RECORDER_FLAGS, f"-I{folder}"))
+        _compile("recorder", folder / DRIVER_NAME, (*_RECORDER_FLAGS, f"-I{folder}", *recorder_as_one_unit()))
         if short_name.exists() and short_name.samefile(driver):
             (folder / short_name.name).symlink_to(DRIVER_NAME)
 
@@ -71,6 +72,12 @@ def recorder_folder() -> Path:
     if os.statvfs(folder).f_flag & os.ST_NOEXEC or set(":;$") & set(str(folder)):
         raise RecorderUnavailable("unusable-cache")
     return folder
+
+
+def recorder_as_one_unit() -> list[str | Path]:
+    """The compiler's arguments. A launch can then be inlined across files, with no need of a linker that does it."""
+    *included, last = _sources("recorder", "*.c")
+    return [*(word for each in included for word in ("-include", each)), last]
 
 
 def _driver_path() -> Path:
@@ -143,10 +150,10 @@ def _temporary_cache() -> Path:
     return folder
 
 
-def _compile(part: str, library: Path, flags: Sequence[str]) -> None:
+def _compile(part: str, library: Path, arguments: Sequence[str | Path]) -> None:
     found = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), "cc")
     compiler = shlex.split(os.environ.get("CC", "")) or [found]
-    command = [*compiler, *_FLAGS, *flags, *map(str, _sources(part, "*.c")), "-o", str(library), "-ldl", "-lpthread"]
+    command = [*compiler, *_FLAGS, *map(str, arguments), "-o", str(library), "-ldl", "-lpthread"]
     advice = "Install gcc or clang, or name a C compiler in CC."
     try:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

@@ -9,7 +9,7 @@ import pytest
 from doctor import PROGRAMS
 
 from gpudoctor.evidence.recorder.files import Kind, read_recording
-from gpudoctor.supervise.launch.native_build import SOURCE
+from gpudoctor.supervise.launch.native_build import SOURCE, recorder_as_one_unit
 
 WHICH_DRIVER = """
 #include <stdio.h>
@@ -60,7 +60,6 @@ def test_threads_and_forks_under_the_sanitizers(sanitizer, tmp_path, recorder_li
     folder.mkdir()
     shutil.copy(recorder_library / "exports.h", folder)
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-O1"]
-    sources = [SOURCE / "common.c", *(SOURCE / "recorder").glob("*.c")]
     library = [
         "-shared",
         "-fPIC",
@@ -68,7 +67,7 @@ def test_threads_and_forks_under_the_sanitizers(sanitizer, tmp_path, recorder_li
         f"-I{folder}",
         "-Wl,-soname,libcuda.so.1,-rpath,$ORIGIN,--enable-new-dtags",
     ]
-    subprocess.run(["cc", *flags, *library, *sources, "-o", folder / "libcuda.so.1"], check=True)
+    subprocess.run(["cc", *flags, *library, *recorder_as_one_unit(), "-o", folder / "libcuda.so.1"], check=True)
     subprocess.run(
         ["cc", *flags, PROGRAMS / "hammer_recorder.c", folder / "libcuda.so.1", "-o", tmp_path / "hammer"], check=True
     )
@@ -109,9 +108,6 @@ def test_it_compiles_with_warnings_as_errors(part, tmp_path, recorder_library):
         "-Werror",
         f"-I{recorder_library}",
     ]
-    done = subprocess.run(
-        ["cc", *flags, SOURCE / "common.c", *(SOURCE / part).glob("*.c"), "-o", tmp_path / "library"],
-        capture_output=True,
-        text=True,
-    )
+    sources = recorder_as_one_unit() if part == "recorder" else [SOURCE / "common.c", *(SOURCE / part).glob("*.c")]
+    done = subprocess.run(["cc", *flags, *sources, "-o", tmp_path / "library"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -50,8 +50,8 @@ static void record_node(Record *record, Thread *thread) {
     record->sequence = *(u64 *)(pointer.node + (pointer.counts ? SEQUENCE_IF_SHARED : SEQUENCE_IF_INTRUSIVE));
 }
 
-HOT void record_autograd(Record *record, Thread *thread) {
-    if (!next_sequence_number || record->kind > MEMSET) return;
-    if (!thread->runs_backward) record->sequence = next_sequence_number();
+void record_autograd(Record *record, Thread *thread) {
+    if (SELDOM(!next_sequence_number || record->kind > MEMSET)) return;
+    if (USUALLY(!thread->runs_backward)) record->sequence = next_sequence_number();
     else if (current_node) record_node(record, thread);
 }

@@ -16,14 +16,15 @@
 #define AT_WORK_US 2000     // it takes 50 us over anything but a fault or a callback
 #define SAMPLE_US 2000
 #define CLOSE_SAMPLE_US 60
-#define TICK_US 99700       // a little less than the time between the wakes of an idle thread
+#define TICK_US 99700       // an idle thread wakes every 100.2 ms ...
+#define CLOSE_FOR_US 1000   // ... and this covers the wake until it sleeps again
 #define LIMIT_US 5000000
 #define LIMIT_WITH_CALLBACKS_US 150000  // they run on that thread, and one may be waiting for this one
 #define BUDGET_US 100000
 #define BUDGET_SHARE 200    // it comes back at one part in this many of the time
 
 static int threads[MOST_THREADS], thread_count;
-static struct { int thread, wchan; } kept[MOST_THREADS];
+static struct { int thread, wchan; } open_wchans[MOST_THREADS];
 int has_callbacks;
 
 static int64_t now_us(void) { return nanoseconds(CLOCK_MONOTONIC) / 1000; }
@@ -50,13 +51,13 @@ static int task_file_has(int thread, const char *name, const char *text) {
 // open. It is never closed, since the program may have closed it and given the number to a file of its own.
 static void fill_slot(int slot, int thread) {
     int none = 0;
-    if (__atomic_compare_exchange_n(&kept[slot].thread, &none, thread, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
-        STORE(&kept[slot].wchan, open_task_file(thread, "wchan"));
+    if (__atomic_compare_exchange_n(&open_wchans[slot].thread, &none, thread, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        STORE(&open_wchans[slot].wchan, open_task_file(thread, "wchan"));
     STORE(&threads[slot], thread);
 }
 
 static int is_in_poll(int slot, int thread) {
-    int wchan = LOAD(&kept[slot].thread) == thread ? LOAD(&kept[slot].wchan) : 0;
+    int wchan = LOAD(&open_wchans[slot].thread) == thread ? LOAD(&open_wchans[slot].wchan) : 0;
     return (wchan > 0 && file_has(wchan, "poll")) || task_file_has(thread, "wchan", "poll");
 }
 
@@ -106,11 +107,14 @@ static int64_t last_wake(void) {
     return LOAD(&seen_at);
 }
 
-// Gives the microseconds until the next sample. A wait that ends between a wake and the sample that finds it is held, so
-// samples come close together when an idle thread is due to wake.
+// Gives the microseconds until the next sample. A wait that ends between a wake and the sample that finds it is held,
+// so samples come close together when an idle thread is due to wake.
 int64_t sample_event_thread(void) {
-    int64_t until_tick = last_wake() + TICK_US - now_us();
-    return llabs(until_tick) > SAMPLE_US ? SAMPLE_US : until_tick > CLOSE_SAMPLE_US ? until_tick : CLOSE_SAMPLE_US;
+    static int64_t due;
+    int64_t woke = last_wake(), now = now_us();
+    if (now > due + CLOSE_FOR_US) due = woke + TICK_US;
+    if (now > due + CLOSE_FOR_US || now < due - SAMPLE_US) return SAMPLE_US;
+    return now < due - CLOSE_SAMPLE_US ? due - now : CLOSE_SAMPLE_US;
 }
 
 static int stays_at_work(void) {

@@ -5,12 +5,12 @@
 #define EXIT_LIMIT_S 10
 #define BLIND_QUIET_MS 1500  // the driver takes 0.6 s over a fault on a busy H100
 
-static void *current;  // the context of the thread that exits
+static void *exiting_context;  // that of the thread that exits
 
 // A context's handle must not be used once it is destroyed, so none is remembered. Only the current one and the active
 // primary ones are sure to be valid.
 static void synchronize_all(void) {
-    if (current && !driver.cuCtxSetCurrent(current)) after_wait(driver.cuCtxSynchronize());
+    if (exiting_context && !driver.cuCtxSetCurrent(exiting_context)) after_wait(driver.cuCtxSynchronize());
     int count = 0, is_active;
     driver.cuDeviceGetCount(&count);
     for (int device = 0; device < count && !LOAD(&header->error); device++) {
@@ -43,7 +43,7 @@ static void *check_last_work(void *unused) {
 void check_at_exit(void) {
     pthread_t thread;
     struct timespec deadline = {.tv_sec = time(NULL) + EXIT_LIMIT_S};
-    if (header && !LOAD(&header->error) && !is_python_exiting() && !driver.cuCtxGetCurrent(&current) &&
+    if (header && !LOAD(&header->error) && !is_python_exiting() && !driver.cuCtxGetCurrent(&exiting_context) &&
         start_thread(&thread, check_last_work))
         pthread_timedjoin_np(thread, NULL, &deadline);
 }

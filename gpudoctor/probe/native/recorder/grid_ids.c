@@ -34,17 +34,17 @@ struct Context {
 
 static Context contexts[MOST_CONTEXTS];
 HOT_DATA static u32 context_count;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static Context *find_context(u64 id) {
-    for (u32 i = LOAD(&context_count); i--;)
-        if (contexts[i].id == id) return &contexts[i];
+    for (u32 i = LOAD(&context_count); USUALLY(i--);)
+        if (USUALLY(contexts[i].id == id)) return &contexts[i];
     return NULL;
 }
 
 COLD static Context *new_context(u64 id) {
     Context *context;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&contexts_lock);
     if (!(context = find_context(id))) {
         forget_functions();  // those of a context that has ended may have left their addresses to others
         if (is_dump_armed()) find_event_threads();
@@ -57,14 +57,14 @@ COLD static Context *new_context(u64 id) {
             STORE(&context_count, context_count + 1);
         }
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&contexts_lock);
     return context;
 }
 
 // By id and not by handle, since a device's primary context keeps its handle when it is reset.
-HOT Context *current_context(void) {
+Context *current_context(void) {
     u64 id;
-    return driver.cuCtxGetId(NULL, &id) ? NULL : find_context(id) ?: new_context(id);
+    return SELDOM(driver.cuCtxGetId(NULL, &id)) ? NULL : find_context(id) ?: new_context(id);
 }
 
 // A dead context may not give its id, and still gives its handle.
@@ -76,7 +76,7 @@ Context *dead_context(void) {
     return LOAD(&context_count) == 1 ? contexts : NULL;
 }
 
-HOT u32 context_number(const Context *context) { return context ? context - contexts + 1 : 0; }
+u32 context_number(const Context *context) { return context ? context - contexts + 1 : 0; }
 
 // ---- Finding the counter. Memory is read through /proc, where a bad address is an error and no crash ----
 
@@ -168,14 +168,14 @@ COLD static void calibrate_after(Context *context, const Call *call) {
 
 static u64 last_grid_id(const Context *context) {
     int is_there = LOAD(&context->handle[context->place.pointer]) == (u64)context->block;
-    return is_there ? LOAD(&context->block[context->place.word]) : 0;
+    return USUALLY(is_there) ? LOAD(&context->block[context->place.word]) : 0;
 }
 
 // No thread waits for another here: a launch can block, and may be waiting for the very launch that we would hold up.
-HOT void read_grid_id_before(Call *call, Record *record) {
+void read_grid_id_before(Call *call, Record *record) {
     Context *context = call->context;
-    if (!context) return;
-    if (LOAD(&context->state) == FOUND) {
+    if (SELDOM(!context)) return;
+    if (USUALLY(LOAD(&context->state) == FOUND)) {
         record->last_grid = last_grid_id(context);
         return;
     }
@@ -188,15 +188,16 @@ HOT void read_grid_id_before(Call *call, Record *record) {
 
 // A word that counts launches alone would pass every test above, and be wrong once a copy has taken an id. So after a
 // copy on the device, the ids are in doubt until the counter has been seen to move for something that is no launch.
-HOT void read_grid_id_after(Call *call, Record *record, int takes_one) {
+void read_grid_id_after(Call *call, Record *record, int takes_one) {
     Context *context = call->context;
-    if (call->calibrates) {
+    if (SELDOM(call->calibrates)) {
         if (takes_one) calibrate_after(context, call);
         STORE(&context->is_busy, 0);
-    } else if (record->last_grid && !(record->flags & REFUSED)) {
+    } else if (USUALLY(record->last_grid && !(record->flags & REFUSED))) {
         u64 last = last_grid_id(context);
         record->grid_ids = last > record->last_grid ? last - record->last_grid : 0;
-        if (record->kind == LAUNCH || record->flags & VIA_HOST || LOAD(&context->moved_outside_launches)) return;
+        if (USUALLY(record->kind == LAUNCH)) return;
+        if (record->flags & VIA_HOST || LOAD(&context->moved_outside_launches)) return;
         if (record->grid_ids) STORE(&context->moved_outside_launches, 1);
         if (record->grid_ids || record->flags & ON_ONE_DEVICE) STORE(&header->grid_ids_in_doubt, !record->grid_ids);
     }

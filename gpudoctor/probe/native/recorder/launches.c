@@ -27,7 +27,7 @@ enum { STATIC_SHARED_BYTES = 1, BINARY_VERSION = 6, HOPPER = 90 };
 // Entries are never freed, so readers need no lock. One from before an unload is checked again before it is used.
 static Function *functions[FUNCTION_BUCKETS];
 HOT_DATA static u32 generation;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t functions_lock = PTHREAD_MUTEX_INITIALIZER;
 
 void forget_functions(void) { __atomic_add_fetch(&generation, 1, __ATOMIC_RELAXED); }
 
@@ -79,7 +79,7 @@ static Function **bucket_of(void *handle) { return &functions[(mix((u64)handle) 
 static Function *known_function(void *handle) {
     u32 now = LOAD(&generation);
     Function *each = LOAD(bucket_of(handle));
-    while (each && (each->handle != handle || LOAD(&each->generation) != now)) each = each->next;
+    while (USUALLY(each) && SELDOM(each->handle != handle || LOAD(&each->generation) != now)) each = each->next;
     return each;
 }
 
@@ -91,7 +91,7 @@ COLD static Function *new_function(void *handle, void *stream) {
     if (!described) return NULL;
     if (stream) note_if_drained(stream);
     if (marks_bulk_copies) look_for_bulk_copies(handle, described);
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&functions_lock);
     for (each = *bucket; each && (each->handle != handle || each->name != described->name);) each = each->next;
     if (each) {
         STORE(&each->generation, now);
@@ -101,18 +101,20 @@ COLD static Function *new_function(void *handle, void *stream) {
         each->handle = handle, each->generation = now, each->next = *bucket;
         STORE(bucket, each);
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&functions_lock);
     return each;
 }
 
 static void copy_arguments(char *to, const Function *function, void **parameters, void **extra) {
-    if (parameters) {
+    if (USUALLY(parameters)) {
         for (const Parameter *each = function->parameters; each < function->parameters + function->count; each++) {
-            const void *from = *parameters++;
-            if (!from) break;  // the driver will refuse it
-            if (each->size == 8) memcpy(to + each->offset, from, 8);  // most are, and a fixed size is inlined
-            else if (each->size == 4) memcpy(to + each->offset, from, 4);
-            else memcpy(to + each->offset, from, each->size);
+            const char *from = *parameters++;
+            if (SELDOM(!from)) break;  // the driver will refuse it
+            char *place = to + each->offset;
+            u32 size = each->size;
+            // Most have 4 or 8 bytes, in any order. Two moves that may overlap copy either, with no call and no jump.
+            if (USUALLY(size >= 4 && size <= 8)) memcpy(place, from, 4), memcpy(place + size - 4, from + size - 4, 4);
+            else memcpy(place, from, size);
         }
         return;
     }
@@ -139,17 +141,18 @@ COLD static void show_pointers_to_guard(const Function *function, void **paramet
     }
 }
 
-HOT static Call begin_launch(void *handle, const Config *config, void *default_stream, void **parameters, void **extra,
-                             void *graph) {
-    if (!config || !is_recording()) return (Call){0};
+STRAIGHT static Call begin_launch(void *handle, const Config *config, void *default_stream, void **parameters,
+                                  void **extra, void *graph) {
+    if (SELDOM(!config || !is_recording())) return (Call){0};
     void *stream = config->stream ?: default_stream;
     Function *function = known_function(handle) ?: new_function(handle, stream);
-    if (function && config->shared && LOAD(&function->awaits_shared_memory)) mark_for_bulk_copies(function);
-    if (guard && function && parameters && stream) show_pointers_to_guard(function, parameters, stream);
-    Call call = function ? begin_call(LAUNCH, stream, function->bytes) : (Call){0};
+    if (SELDOM(!function)) return (Call){0};
+    if (SELDOM(LOAD(&function->awaits_shared_memory)) && config->shared) mark_for_bulk_copies(function);
+    if (SELDOM(guard) && parameters && stream) show_pointers_to_guard(function, parameters, stream);
+    Call call = begin_call(LAUNCH, stream, function->bytes);
     Record *record = call.record;
-    if (!record) return call;
-    if (graph) call.graph = graph, record->flags |= CAPTURED;
+    if (SELDOM(!record)) return call;
+    if (SELDOM(graph)) call.graph = graph, record->flags |= CAPTURED;
     record->launch.name = function->name;
     memcpy(record->launch.grid, config->grid, sizeof config->grid);
     memcpy(record->launch.block, config->block, sizeof config->block);

@@ -11,9 +11,9 @@ typedef struct {
 typedef struct Entry { Allocation allocation; struct Entry *next; } Entry;
 
 static Entry *entries[ALLOCATION_BUCKETS];
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t entries_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static Entry **find(u64 address) {
+static Entry **find_entry(u64 address) {
     Entry **at = &entries[(mix(address) >> 40) % ALLOCATION_BUCKETS];
     while (*at && (*at)->allocation.address != address) at = &(*at)->next;
     return at;
@@ -21,11 +21,11 @@ static Entry **find(u64 address) {
 
 // Removes the entry at an address, and puts the new one in its place if there is one. Gives the old one's size.
 static u64 replace(u64 address, Entry *entry) {
-    pthread_mutex_lock(&lock);
-    Entry **at = find(address), *old = *at;
+    pthread_mutex_lock(&entries_lock);
+    Entry **at = find_entry(address), *old = *at;
     if (old) *at = old->next;
     if (entry) entry->next = *at, *at = entry;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&entries_lock);
     u64 size = old ? old->allocation.size : 0;
     free(old);
     return size;
@@ -48,10 +48,10 @@ static int allocated(int result, const u64 *address, u64 size, MemorySource sour
 // call, since another thread may get the same address as soon as it is free, and comes back if the call fails.
 static Entry *before_free(u64 address) {
     if (!is_recording()) return NULL;
-    pthread_mutex_lock(&lock);
-    Entry **at = find(address), *entry = *at;
+    pthread_mutex_lock(&entries_lock);
+    Entry **at = find_entry(address), *entry = *at;
     if (entry) *at = entry->next;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&entries_lock);
     return entry;
 }
 
@@ -64,14 +64,14 @@ static int freed(Entry *entry, int result) {
 }
 
 void write_allocations(void) {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&entries_lock);
     int file = open_own_file(folder, "allocations", O_WRONLY | O_TRUNC);
     u64 size = 0;
     for (size_t i = 0; file >= 0 && i < ALLOCATION_BUCKETS; i++)
         for (Entry *each = entries[i]; each && is_allowed_size(size += sizeof(Allocation)); each = each->next)
             if (write(file, &each->allocation, sizeof(Allocation)) < 0) break;
     if (file >= 0) close(file);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&entries_lock);
 }
 
 #define ALLOCATOR(name, source, parameters, arguments) \

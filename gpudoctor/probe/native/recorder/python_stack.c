@@ -128,8 +128,8 @@ COLD static void *first_main_state(void) {
 }
 
 static void *state_of(const Thread *thread) {
-    if (!thread->is_main) return is_finalizing() ? NULL : thread_state();
-    return main_state ?: is_main_state_known ? thread_state() : first_main_state();
+    if (SELDOM(!thread->is_main)) return is_finalizing() ? NULL : thread_state();
+    return USUALLY(main_state) ? main_state : is_main_state_known ? thread_state() : first_main_state();
 }
 
 // Hashes the stack from its innermost frame, which must not be NULL. `at` is a copy, so that it stays in registers.
@@ -142,7 +142,7 @@ static inline __attribute__((always_inline)) u64 hash_frames(char *frame, Thread
 #pragma GCC unroll 16
     for (int i = 0; i < FRAMES_AHEAD; i++) __builtin_prefetch(thread->frames[i] + at.previous);
     do {
-        if (depth < KEPT_FRAMES) {
+        if (USUALLY(depth < KEPT_FRAMES)) {
             __builtin_prefetch(thread->frames[depth + FRAMES_AHEAD] + at.previous);
             thread->frames[depth] = frame;
         }
@@ -151,7 +151,7 @@ static inline __attribute__((always_inline)) u64 hash_frames(char *frame, Thread
         u64 place = at.owner ? AT(u64, frame, at.instruction) : (u64)code_of(frame) + offset_of(frame);
         // A code object's address can pass to another as a notebook's cells come and go, so a cell's file counts too.
         // Functions are left at that: their code objects are cold, and each would cost cache misses.
-        if (__builtin_expect((AT(u64, frame, at.names) & mask) != 0, 0)) {
+        if (SELDOM(AT(u64, frame, at.names) & mask)) {
             void *file = AT(void *, code_of(frame), layout.filename);
             place += AT(u64, file, STRING_HASH) + ((u64)file << 16);
         }
@@ -159,22 +159,22 @@ static inline __attribute__((always_inline)) u64 hash_frames(char *frame, Thread
         frame = AT(char *, frame, at.previous);
     } while (++depth < DEEPEST_STACK && frame);
     thread->depth = depth;
-    return hash ? (mix((hash ^ hash >> 32) + depth) | 0x100) & ~(u64)NO_MODULE : 0;
+    return USUALLY(hash) ? (mix((hash ^ hash >> 32) + depth) | 0x100) & ~(u64)NO_MODULE : 0;
 }
 
 COLD static u64 hash_frames_before_3_11(char *frame, Thread *thread) { return hash_frames(frame, thread, layout); }
 
-HOT void record_python_stack(Record *record, Thread *thread) {
-    void *state = !thread_state || is_python_exiting() ? NULL : state_of(thread);
-    void *frame = state ? AT(void *, state, layout.frame) : NULL;
-    if (frame && layout.inner_frame >= 0) frame = AT(void *, frame, layout.inner_frame);
-    if (!frame) return;
+void record_python_stack(Record *record, Thread *thread) {
+    void *state = SELDOM(!thread_state || is_python_exiting()) ? NULL : state_of(thread);
+    void *frame = USUALLY(state) ? AT(void *, state, layout.frame) : NULL;
+    if (USUALLY(frame) && layout.inner_frame >= 0) frame = AT(void *, frame, layout.inner_frame);
+    if (SELDOM(!frame)) return;
     u64 hash = layout.owner ? hash_frames(frame, thread, layout) : hash_frames_before_3_11(frame, thread);
-    if (!hash) return;
+    if (SELDOM(!hash)) return;
     u64 *recent = &recent_stacks[(hash >> 20) % RECENT_SLOTS], entry = LOAD(recent);
     if ((entry & ~(u64)NO_MODULE) != hash) STORE(recent, entry = known_stack(hash, frame));
     u64 module = entry & NO_MODULE;
     record->stack = entry ? hash : 0;
-    if (entry && module != NO_MODULE && module < thread->depth)
+    if (USUALLY(entry && module != NO_MODULE && module < thread->depth))
         record->owner = AT(u64, thread->frames[module], layout.locals) & ~(u64)TAG_BITS;
 }

@@ -61,10 +61,15 @@ typedef struct Context Context;
 typedef struct { Record *record; u64 position; Context *context; void *graph; int calibrates; } Call;
 
 // What every launch uses is kept together. A framework evicts it from the caches between two launches, so its cost
-// goes by the lines and pages that it touches.
+// goes by the lines and pages that it touches, and by the jumps that it takes, which the processor has forgotten too.
+// So the files are compiled as one unit, and the usual way through a STRAIGHT function has no calls and few jumps.
 #define HOT __attribute__((hot))
+#define STRAIGHT __attribute__((hot, flatten, noinline))
+#define USUALLY(condition) __builtin_expect(!!(condition), 1)
+#define SELDOM(condition) __builtin_expect(!!(condition), 0)
 #define HOT_DATA __attribute__((section("hot_data")))
 #define COLD __attribute__((noinline, cold))
+#define NOT_INLINED __attribute__((noinline))
 #define LOAD(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
 #define STORE(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
 
@@ -124,7 +129,7 @@ EXPORT extern int gpudoctor_recorder_on;
 int start_recording(void);
 
 static inline int is_recording(void) {
-    return (LOAD(&header) || start_recording()) && gpudoctor_recorder_on && !LOAD(&header->error);
+    return (USUALLY(LOAD(&header)) || start_recording()) && USUALLY(gpudoctor_recorder_on && !LOAD(&header->error));
 }
 
 // While a call blocks, other threads can go right round the ring.
@@ -157,13 +162,13 @@ extern u32 captures;  // that have begun and not ended
 void note_if_drained(void *stream);
 int is_dump_armed(void);
 int was_dumped(void);
-void *capturing_graph(void *stream);
-void keep_in_graph(void *graph, const Record *record);
+COLD void *capturing_graph(void *stream);
+COLD void keep_in_graph(void *graph, const Record *record);
 void copy_graph(void *to, void *from, int as_child);
 void copy_replay_marks(void);
 void write_allocations(void);
-int after_call(int result);
-int after_wait(int result);
+NOT_INLINED int after_call(int result);
+NOT_INLINED int after_wait(int result);
 void watch_for_faults(void);
 void hold_for_rescue(void);
 void check_at_exit(void);

@@ -64,13 +64,15 @@ COLD static void describe_thread(Thread *thread) {
     thread->id = syscall(SYS_gettid);
     thread->is_main = thread->id == (u32)getpid();
     thread->runs_backward = !strncmp(name, "pt_autograd", 11);
+    // To prefetch from NULL would walk the page tables every time.
+    for (size_t i = 0; i < COUNT_OF(thread->frames); i++) thread->frames[i] = (char *)&main_thread;
     if (thread->is_main) main_thread = *thread, STORE(&main_thread_pointer, thread_pointer());
 }
 
 // A library that is loaded late reaches its thread-local data through the loader's code, which is cold by then. The
 // main thread makes most launches, and is spared that.
 static Thread *current_thread(void) {
-    if (LOAD(&main_thread_pointer) == thread_pointer()) return &main_thread;
+    if (USUALLY(LOAD(&main_thread_pointer) == thread_pointer())) return &main_thread;
     if (!this_thread.id) describe_thread(&this_thread);
     return &this_thread;
 }
@@ -83,16 +85,17 @@ u64 current_stack(void) {
     return record.stack;
 }
 
-HOT Call begin_call(Kind kind, void *stream, size_t argument_bytes) {
-    if (!is_recording()) return (Call){0};
+Call begin_call(Kind kind, void *stream, size_t argument_bytes) {
+    if (SELDOM(!is_recording())) return (Call){0};
     u32 length = ROUND_UP(sizeof(Record) + argument_bytes, RECORD_ALIGNMENT);
     Call call = {.position = __atomic_fetch_add(&header->head, length, __ATOMIC_RELAXED), .context = current_context()};
     Record *record = call.record = (Record *)(ring + call.position % RING_BYTES);
     // The ring is larger than a core's cache, so as many lines as this record takes are fetched for later ones.
-    for (u32 at = 0; at < length && at < PREFETCH_DISTANCE; at += RECORD_ALIGNMENT)
-        __builtin_prefetch((char *)record + (length > PREFETCH_DISTANCE ? length : PREFETCH_DISTANCE) + at, 1, 2);
+    u32 fetched = length < PREFETCH_DISTANCE ? length : PREFETCH_DISTANCE;
+    for (const char *end = (char *)record + length + PREFETCH_DISTANCE, *at = end - fetched; at < end;)
+        __builtin_prefetch(at, 1, 2), at += RECORD_ALIGNMENT;
     Thread *thread = current_thread();
-    call.graph = LOAD(&captures) && stream ? capturing_graph(stream) : NULL;
+    call.graph = SELDOM(LOAD(&captures)) && stream ? capturing_graph(stream) : NULL;
     HOT_DATA static Record blank;  // for zeros, gcc picks a string instruction that is slow to start
     const Record *zeros = &blank;
     __asm__("" : "+r"(zeros));
@@ -104,25 +107,25 @@ HOT Call begin_call(Kind kind, void *stream, size_t argument_bytes) {
     return call;
 }
 
-static int may_take_a_grid_id(const Call *call, Kind kind) { return !call->graph && kind <= MEMSET; }
+static int may_take_a_grid_id(const Call *call, Kind kind) { return USUALLY(!call->graph && kind <= MEMSET); }
 
 // Before the call is passed on, since the process may not survive it.
-HOT void publish(Call *call) {
+void publish(Call *call) {
     if (may_take_a_grid_id(call, call->record->kind)) read_grid_id_before(call, call->record);
     STORE(&call->record->position, call->position);
 }
 
-HOT int end_call(Call *call, int result) {
+STRAIGHT int end_call(Call *call, int result) {
     Record *record = call->record;
-    if (is_still_in_ring(call)) {
-        if (result) record->flags |= REFUSED;
+    if (USUALLY(is_still_in_ring(call))) {
+        if (SELDOM(result)) record->flags |= REFUSED;
         if (may_take_a_grid_id(call, record->kind)) read_grid_id_after(call, record, !result && record->kind == LAUNCH);
-        if (call->graph && !result) keep_in_graph(call->graph, record);
+        if (SELDOM(call->graph) && !result) keep_in_graph(call->graph, record);
     }
-    return launches_block && !call->graph ? after_wait(result) : result ? after_call(result) : 0;
+    return SELDOM(launches_block) && !call->graph ? after_wait(result) : SELDOM(result) ? after_call(result) : 0;
 }
 
-Call begin_operation(Kind kind, void *stream, u64 target, u64 source, u64 size) {
+STRAIGHT Call begin_operation(Kind kind, void *stream, u64 target, u64 source, u64 size) {
     Call call = begin_call(kind, stream, 0);
     if (call.record) {
         call.record->operation.target = target;
