@@ -100,7 +100,8 @@ def assert_is_one_of_three(result):
     program = JOBS / "late_fault.py"
     possible = [each["launched_at"] for each in result["possible_launches"]] or [result["launched_at"]]
     assert (result["outcome"], result["launched_at"]["line"]) == ("device-assert", line_of(program, "embedding("))
-    assert len(possible) <= 3 and any(line_of(program, "# guilty") in lines(each, program) for each in possible)
+    calls = {lines(each, program)[-2] for each in possible}  # no wait need have cleared the step before the loop
+    assert len(calls) <= 3 and line_of(program, "# guilty") in calls
 
 
 def test_a_paged_cache_in_a_graph():
