@@ -100,8 +100,10 @@ def assert_is_one_of_three(result):
     program = JOBS / "late_fault.py"
     possible = [each["launched_at"] for each in result["possible_launches"]] or [result["launched_at"]]
     assert (result["outcome"], result["launched_at"]["line"]) == ("device-assert", line_of(program, "embedding("))
-    calls = {lines(each, program)[-2] for each in possible}  # no wait need have cleared the step before the loop
-    assert len(calls) <= 3 and line_of(program, "# guilty") in calls
+    paths = [tuple(lines(each, program)) for each in possible]  # no wait need have cleared the step before the loop
+    guilty = line_of(program, "# guilty")
+    assert len(set(paths)) == len(paths) and {path[-1] for path in paths} == {line_of(program, "embedding(")}
+    assert {guilty} <= {path[-2] for path in paths} <= {guilty - 2, guilty, guilty + 1}
 
 
 def test_a_paged_cache_in_a_graph():
