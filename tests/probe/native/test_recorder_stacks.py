@@ -122,3 +122,45 @@ def test_a_deep_stack_keeps_its_inner_frames_and_never_has_another_module(record
         functions = [each.function for each in recorded.recording.stack(launch.stack)]
         assert min(depth + 1, 250) <= functions.count("through_c") <= depth + 1
         assert launch.owner == module or (launch.owner == 0 and depth > 120)
+
+
+@pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        '(f"candidate_{number}.py", "run", 0, 0)',
+        '("candidate.py", f"run_{number}", 0, 0)',
+        '("candidate.py", "run", number, 0)',
+        '("candidate.py", "run", 0, number)',
+    ],
+    ids=["file", "name", "first line", "body"],
+)
+def test_a_function_that_takes_a_freed_ones_address_has_its_own_line(recorded, python, variant):
+    expected = recorded.run(
+        f"""
+        import marshal
+        gather, result = kernel("gather"), []
+        def try_out(file, name, before, within):
+            source = "\\n" * before + f"def {{name}}():\\n" + "\\n" * within + "    launch(gather, 1, 2)"
+            defined = {{}}
+            exec(marshal.loads(marshal.dumps(compile(source, file, "exec"))), globals(), defined)  # as from a .pyc
+            defined[name]()
+            result.append(repr([file, before + within + 2, name]))
+        for number in range(10, 60):
+            try_out(*{variant})
+        """,
+        python,
+    )
+    callers = [recorded.recording.stack(each.stack)[-2] for each in recorded.launches()]
+    assert [repr([each.file, each.line, each.function]) for each in callers] == expected
+
+
+def test_code_that_is_compiled_anew_for_each_step_is_written_once(recorded):
+    recorded.run("""
+        gather, kept = kernel("gather"), []
+        for _ in range(500):
+            kept.append(compile("launch(gather, 1, 2)", "<string>", "eval"))
+            eval(kept[-1])
+    """)
+    [names] = recorded.folder.glob("*.names")
+    assert 1 <= sum(line.startswith("stack") for line in names.read_text().splitlines()) < 10

@@ -15,27 +15,29 @@
 // Byte offsets in a 64-bit CPython. tests/probe/native runs against every interpreter that it finds.
 typedef struct {
     int minor;
-    int frame, inner_frame;                          // in the thread's state; and in what that points to, or -1
-    int code, previous, instruction, owner, locals;  // in a frame. Before 3.11 the instruction is an index
-    int filename, name, first_line, bytecode;        // in a code object
-    int names;                                       // in a frame: the namespace of a module's or a cell's code
-    int ascii, wide;                                 // where a string's characters start
+    int frame, inner_frame;                                // in the thread's state; and in what that points to, or -1
+    int code, previous, instruction, owner, locals;        // in a frame. Before 3.11 the instruction is an index
+    int filename, name, first_line, bytecode, line_table;  // in a code object
+    int ascii, wide;                                       // where a string's characters start
 } Layout;
 static const Layout layouts[] = {
-    {9, 24, -1, 32, 24, 104, 0, 360, 104, 112, 40, 0, 56, 48, 72},
-    {10, 24, -1, 32, 24, 96, 0, 352, 104, 112, 40, 0, 56, 48, 72},
-    {11, 56, 8, 32, 48, 56, 69, 72, 112, 120, 72, 184, 24, 48, 72},
-    {12, 56, 0, 0, 8, 56, 70, 72, 112, 120, 68, 192, 40, 40, 56},
-    {13, 72, -1, 0, 8, 56, 70, 72, 112, 120, 68, 200, 40, 40, 56},
-    {14, 72, -1, 0, 8, 56, 74, 80, 112, 120, 68, 208, 40, 40, 56},
+    {9, 24, -1, 32, 24, 104, 0, 360, 104, 112, 40, 0, 120, 48, 72},
+    {10, 24, -1, 32, 24, 96, 0, 352, 104, 112, 40, 0, 120, 48, 72},
+    {11, 56, 8, 32, 48, 56, 69, 72, 112, 120, 72, 184, 136, 48, 72},
+    {12, 56, 0, 0, 8, 56, 70, 72, 112, 120, 68, 192, 136, 40, 56},
+    {13, 72, -1, 0, 8, 56, 70, 72, 112, 120, 68, 200, 136, 40, 56},
+    {14, 72, -1, 0, 8, 56, 74, 80, 112, 120, 68, 208, 136, 40, 56},
 };
-enum { OBJECT_TYPE = 8, STRING_LENGTH = 16, STRING_HASH = 24, STRING_STATE = 32, OWNED_BY_C = 3, TAG_BITS = 3 };
+enum { OBJECT_TYPE = 8, STRING_LENGTH = 16, CACHED_HASH = 24, STRING_STATE = 32, TYPE_HASH = 120 };
+enum { OWNED_BY_C = 3, TAG_BITS = 3 };
+typedef int64_t (*Hasher)(void *);
 #define AT(Type, base, offset) (*(Type *)((char *)(base) + (offset)))
 
 // The probe sets this as the interpreter starts to exit, which frees the frames of daemon threads under their feet.
 HOT_DATA EXPORT int gpudoctor_recorder_python_exits;
 HOT_DATA static Layout layout;
 HOT_DATA static void *(*thread_state)(void), *code_type, *main_state;
+static void *string_type, *bytes_type;
 static int is_main_state_known;
 static int (*line_at)(void *, int), (*is_finalizing)(void);
 // A stack's hash, with the depth of its innermost nn.Module call in the lowest byte.
@@ -48,22 +50,30 @@ int find_python(void) {
     const char *(*version)(void) = dlsym(RTLD_DEFAULT, "Py_GetVersion");
     line_at = dlsym(RTLD_DEFAULT, "PyCode_Addr2Line");
     code_type = dlsym(RTLD_DEFAULT, "PyCode_Type");
+    string_type = dlsym(RTLD_DEFAULT, "PyUnicode_Type");
+    bytes_type = dlsym(RTLD_DEFAULT, "PyBytes_Type");
     is_finalizing = dlsym(RTLD_DEFAULT, "Py_IsFinalizing") ?: dlsym(RTLD_DEFAULT, "_Py_IsFinalizing");
     int minor = 0;
     if (!version || sscanf(version(), "3.%d", &minor) != 1) return dlerror(), !version;
     // Builds without the GIL, and up to 3.12 those that trace references, have larger object headers.
     int is_usual = !strstr(version(), "free-threading") && (minor > 12 || !dlsym(RTLD_DEFAULT, "_Py_ForgetReference"));
+    int has_symbols = line_at && code_type && string_type && bytes_type && is_finalizing;
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
-        if (layouts[i].minor == minor && is_usual && line_at && code_type && is_finalizing) layout = layouts[i];
+        if (layouts[i].minor == minor && is_usual && has_symbols) layout = layouts[i];
     thread_state = layout.minor ? dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState") : NULL;
     dlerror();
     return thread_state != NULL;
 }
 
-static void *code_of(void *frame) { return (void *)(AT(u64, frame, layout.code) & ~(u64)TAG_BITS); }
+// NULL for a frame that stands for C code.
+static char *code_of(void *frame) {
+    if (layout.owner && AT(uint8_t, frame, layout.owner) >= OWNED_BY_C) return NULL;
+    char *code = (char *)(AT(u64, frame, layout.code) & ~(u64)TAG_BITS);
+    return USUALLY(AT(void *, code, OBJECT_TYPE) == code_type) ? code : NULL;
+}
 
-static int64_t offset_of(void *frame) {
-    if (layout.minor > 10) return AT(char *, frame, layout.instruction) - ((char *)code_of(frame) + layout.bytecode);
+static int64_t offset_of(void *frame, char *code) {
+    if (USUALLY(layout.minor > 10)) return AT(char *, frame, layout.instruction) - (code + layout.bytecode);
     return AT(int, frame, layout.instruction) * (layout.minor == 10 ? 2 : 1);
 }
 
@@ -89,14 +99,13 @@ static int define_stack(u64 hash, void *frame) {
     int module = NO_MODULE;
     end += sprintf(end, "stack\t%lx", hash);
     for (int depth = 0; frame && depth < DEEPEST_STACK; depth++, frame = AT(void *, frame, layout.previous)) {
-        if (layout.owner && AT(uint8_t, frame, layout.owner) >= OWNED_BY_C) continue;
-        void *code = code_of(frame);
-        if (AT(void *, code, OBJECT_TYPE) != code_type || offset_of(frame) < 0) continue;
+        char *code = code_of(frame);
+        if (!code || offset_of(frame, code) < 0) continue;
         *append_string(file, AT(void *, code, layout.filename)) = '\0';
         char *after_name = append_string(place, AT(void *, code, layout.name));
         *after_name = '\0';
         if (module == NO_MODULE && depth < NO_MODULE && !strcmp(place, "\t_wrapped_call_impl")) module = depth;
-        sprintf(after_name, " %d", line_at(code, offset_of(frame)));
+        sprintf(after_name, " %d", line_at(code, offset_of(frame, code)));
         end += sprintf(end, "\t%lx", define_name(file + 1, place + 1));
     }
     *end++ = '\n';
@@ -132,44 +141,48 @@ static void *state_of(const Thread *thread) {
     return USUALLY(main_state) ? main_state : is_main_state_known ? thread_state() : first_main_state();
 }
 
-// Hashes the stack from its innermost frame, which must not be NULL. `at` is a copy, so that it stays in registers.
-//
-// Each step waits for a frame that has left the nearest cache. Most frames lie where the last stack's did, so those are
-// fetched ahead. Frames that stand for C code come in no pattern that a processor predicts, and so they are masked and
-// not skipped. They count in the hash, and so a hash fixes the depth of every frame.
-static inline __attribute__((always_inline)) u64 hash_frames(char *frame, Thread *thread, const Layout at) {
-    u64 hash = 0, depth = 0;
-#pragma GCC unroll 16
-    for (int i = 0; i < FRAMES_AHEAD; i++) __builtin_prefetch(thread->frames[i] + at.previous);
-    do {
-        if (USUALLY(depth < KEPT_FRAMES)) {
-            __builtin_prefetch(thread->frames[depth + FRAMES_AHEAD] + at.previous);
-            thread->frames[depth] = frame;
-        }
-        u64 mask = -(u64)!(at.owner && AT(uint8_t, frame, at.owner) >= OWNED_BY_C);
-        __asm__("" : "+r"(mask));  // or the compiler makes a branch of it again
-        u64 place = at.owner ? AT(u64, frame, at.instruction) : (u64)code_of(frame) + offset_of(frame);
-        // A code object's address can pass to another as a notebook's cells come and go, so a cell's file counts too.
-        // Functions are left at that: their code objects are cold, and each would cost cache misses.
-        if (SELDOM(AT(u64, frame, at.names) & mask)) {
-            void *file = AT(void *, code_of(frame), layout.filename);
-            place += AT(u64, file, STRING_HASH) + ((u64)file << 16);
-        }
-        hash = mix((hash << 27 | hash >> 37) ^ (place & mask));
-        frame = AT(char *, frame, at.previous);
-    } while (++depth < DEEPEST_STACK && frame);
-    thread->depth = depth;
-    return USUALLY(hash) ? (mix((hash ^ hash >> 32) + depth) | 0x100) & ~(u64)NO_MODULE : 0;
+// Python's own hash of a string or of bytes. The base type's function runs no Python and allocates nothing, and it
+// caches the same word whichever thread calls it, so it needs no GIL.
+static u64 hash_of_text(void *text, void *type) {
+    int64_t cached = AT(int64_t, text, CACHED_HASH);
+    return USUALLY(cached != -1) ? cached : AT(Hasher, type, TYPE_HASH)(text);
 }
 
-COLD static u64 hash_frames_before_3_11(char *frame, Thread *thread) { return hash_frames(frame, thread, layout); }
+// All that decides a frame's file, function and line. The code's address would be cheaper and would not do: it passes
+// to other code as cells, reloaded modules and generated functions come and go.
+static u64 hash_of_place(void *frame, char *code) {
+    u64 hash = hash_of_text(AT(void *, code, layout.filename), string_type);
+    hash = mix(hash) + hash_of_text(AT(void *, code, layout.name), string_type);
+    hash = mix(hash) + hash_of_text(AT(void *, code, layout.line_table), bytes_type);
+    return mix(hash) + ((u64)AT(u32, code, layout.first_line) << 32) + offset_of(frame, code);
+}
+
+// Gives 0 for a stack with no Python code. Each frame's depth counts, so a hash fixes where the module's call is.
+//
+// Each step waits for a frame that has left the nearest cache. Most frames lie where the last stack's did, so those are
+// fetched ahead.
+static u64 hash_frames(char *frame, Thread *thread) {
+    u64 hash = 0, depth = 0;
+#pragma GCC unroll 16
+    for (int i = 0; i < FRAMES_AHEAD; i++) __builtin_prefetch(thread->frames[i] + layout.previous);
+    for (; frame && depth < DEEPEST_STACK; depth++, frame = AT(char *, frame, layout.previous)) {
+        if (USUALLY(depth < KEPT_FRAMES)) {
+            __builtin_prefetch(thread->frames[depth + FRAMES_AHEAD] + layout.previous);
+            thread->frames[depth] = frame;
+        }
+        char *code = code_of(frame);
+        if (code) hash = mix((hash << 27 | hash >> 37) ^ hash_of_place(frame, code)) + depth;
+    }
+    thread->depth = depth;
+    return USUALLY(hash) ? (mix(hash ^ hash >> 32) | 0x100) & ~(u64)NO_MODULE : 0;
+}
 
 void record_python_stack(Record *record, Thread *thread) {
     void *state = SELDOM(!thread_state || is_python_exiting()) ? NULL : state_of(thread);
     void *frame = USUALLY(state) ? AT(void *, state, layout.frame) : NULL;
     if (USUALLY(frame) && layout.inner_frame >= 0) frame = AT(void *, frame, layout.inner_frame);
     if (SELDOM(!frame)) return;
-    u64 hash = layout.owner ? hash_frames(frame, thread, layout) : hash_frames_before_3_11(frame, thread);
+    u64 hash = hash_frames(frame, thread);
     if (SELDOM(!hash)) return;
     u64 *recent = &recent_stacks[(hash >> 20) % RECENT_SLOTS], entry = LOAD(recent);
     if ((entry & ~(u64)NO_MODULE) != hash) STORE(recent, entry = known_stack(hash, frame));
