@@ -2,10 +2,14 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from doctor import PROGRAMS
+
+from gpudoctor.evidence.recorder.files import read_recording
 
 PYENV = Path("~/.pyenv/versions").expanduser()
 OTHER_PYTHONS = [
@@ -124,35 +128,96 @@ def test_a_deep_stack_keeps_its_inner_frames_and_never_has_another_module(record
         assert launch.owner == module or (launch.owner == 0 and depth > 120)
 
 
+CANDIDATES = """
+from launching import *
+import marshal
+gather = kernel("gather")
+def try_out(file, name, before, within):
+    source = "\\n" * before + f"def {name}():\\n" + "\\n" * within + "    launch(gather, 1, 2)"
+    defined = {}
+    exec(marshal.loads(marshal.dumps(compile(source, file, "exec"))), globals(), defined)  # as from a .pyc
+    defined[name]()
+"""
+BY_LINE = [("candidate.py", "run", number, 0) for number in range(10, 60)]
+
+
+def trying_out(candidates):
+    """Code that makes, runs and frees a function for each candidate, so that they take each other's addresses."""
+    return f"{CANDIDATES}for candidate in {candidates}: try_out(*candidate)\n"
+
+
+def assert_each_has_its_own_line(recorded, candidates):
+    callers = [recorded.recording.stack(each.stack)[-2] for each in recorded.launches()[-len(candidates) :]]
+    expected = [(file, before + within + 2, name) for file, name, before, within in candidates]
+    assert [(each.file, each.line, each.function) for each in callers] == expected
+
+
+def needs_code_watchers(python):
+    if subprocess.run([python, "-c", "from _testcapi import add_code_watcher"], capture_output=True).returncode:
+        pytest.skip("this Python has no code watchers, or no module to test them")
+
+
 @pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
 @pytest.mark.parametrize(
-    "variant",
+    "candidates",
     [
-        '(f"candidate_{number}.py", "run", 0, 0)',
-        '("candidate.py", f"run_{number}", 0, 0)',
-        '("candidate.py", "run", number, 0)',
-        '("candidate.py", "run", 0, number)',
+        [(f"candidate_{number}.py", "run", 0, 0) for number in range(10, 60)],
+        [("candidate.py", f"run_{number}", 0, 0) for number in range(10, 60)],
+        BY_LINE,
+        [("candidate.py", "run", 0, number) for number in range(10, 60)],
     ],
     ids=["file", "name", "first line", "body"],
 )
-def test_a_function_that_takes_a_freed_ones_address_has_its_own_line(recorded, python, variant):
-    expected = recorded.run(
+def test_a_function_that_takes_a_freed_ones_address_has_its_own_line(recorded, python, candidates):
+    recorded.run(trying_out(candidates), python)
+    assert_each_has_its_own_line(recorded, candidates)
+
+
+@pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
+@pytest.mark.parametrize(("taken", "left"), [(0, 7), (8, 0)])
+def test_one_code_watcher_is_used_if_one_is_free(recorded, python, taken, left):
+    needs_code_watchers(python)
+    take_watchers = """
+import contextlib
+def take(count):
+    added = []
+    with contextlib.suppress(RuntimeError):
+        while len(added) < count:
+            added.append(ctypes.pythonapi.PyCode_AddWatcher(ctypes.CDLL(None).sched_yield))  # it gives 0
+    return len(added)
+"""
+    code = f"{take_watchers}take({taken})\n{trying_out(BY_LINE)}result = take(8)"
+    assert recorded.run(code, python) == left
+    assert_each_has_its_own_line(recorded, BY_LINE)
+
+
+@pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
+def test_addresses_are_not_trusted_in_a_subinterpreter(recorded, python):
+    needs_code_watchers(python)
+    recorded.run(
         f"""
-        import marshal
-        gather, result = kernel("gather"), []
-        def try_out(file, name, before, within):
-            source = "\\n" * before + f"def {{name}}():\\n" + "\\n" * within + "    launch(gather, 1, 2)"
-            defined = {{}}
-            exec(marshal.loads(marshal.dumps(compile(source, file, "exec"))), globals(), defined)  # as from a .pyc
-            defined[name]()
-            result.append(repr([file, before + within + 2, name]))
-        for number in range(10, 60):
-            try_out(*{variant})
+        import _testcapi, threading
+        launch(kernel("first"), 1, 2)
+        thread = threading.Thread(target=_testcapi.run_in_subinterp, args=[{trying_out(BY_LINE)!r}])
+        thread.start()
+        thread.join()
         """,
         python,
     )
-    callers = [recorded.recording.stack(each.stack)[-2] for each in recorded.launches()]
-    assert [repr([each.file, each.line, each.function]) for each in callers] == expected
+    assert_each_has_its_own_line(recorded, BY_LINE)
+
+
+@pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
+def test_addresses_are_not_trusted_in_a_python_that_was_started_again(recorded, python, tmp_path):
+    needs_code_watchers(python)
+    where = "import sysconfig; print(*sysconfig.get_config_vars('LIBDIR', 'LDLIBRARY'), sep='/', end='')"
+    library = subprocess.check_output([python, "-c", where], text=True)
+    subprocess.run(["cc", PROGRAMS / "restarts_python.c", "-ldl", "-o", tmp_path / "host"], check=True)
+    if subprocess.run([tmp_path / "host", library, "import ctypes", "import ctypes"], capture_output=True).returncode:
+        pytest.skip("this Python has no shared library, or like 3.12.1 cannot load ctypes twice")
+    command = [tmp_path / "host", library, trying_out(BY_LINE[:1]), trying_out(BY_LINE)]
+    recorded.recording = read_recording(tmp_path, int(subprocess.check_output(command, env=recorded.environment)))
+    assert_each_has_its_own_line(recorded, BY_LINE)
 
 
 def test_code_that_is_compiled_anew_for_each_step_is_written_once(recorded):

@@ -28,7 +28,7 @@ static const Layout layouts[] = {
     {13, 72, -1, 0, 8, 56, 70, 72, 112, 120, 68, 200, 136, 40, 56},
     {14, 72, -1, 0, 8, 56, 74, 80, 112, 120, 68, 208, 136, 40, 56},
 };
-enum { OBJECT_TYPE = 8, STRING_LENGTH = 16, CACHED_HASH = 24, STRING_STATE = 32, TYPE_HASH = 120 };
+enum { OBJECT_TYPE = 8, STRING_LENGTH = 16, CACHED_HASH = 24, STRING_STATE = 32, TYPE_HASH = 120, INTERPRETER = 16 };
 enum { OWNED_BY_C = 3, TAG_BITS = 3 };
 typedef int64_t (*Hasher)(void *);
 #define AT(Type, base, offset) (*(Type *)((char *)(base) + (offset)))
@@ -41,7 +41,10 @@ static void *string_type, *bytes_type;
 static int is_main_state_known;
 static int (*line_at)(void *, int), (*is_finalizing)(void);
 // A stack's hash, with the depth of its innermost nn.Module call in the lowest byte.
-static u64 stacks[STACK_SLOTS], recent_stacks[RECENT_SLOTS];  // the second is small enough to stay in the cache
+static u64 stacks[STACK_SLOTS];
+// Small enough to stay in the cache. `check` is the key xor the entry, so halves from two threads match no key.
+typedef struct { u64 check, entry; } __attribute__((aligned(16))) RecentStack;
+static RecentStack recent_stacks[RECENT_SLOTS];
 
 int is_python_exiting(void) { return LOAD(&gpudoctor_recorder_python_exits); }
 
@@ -61,6 +64,7 @@ int find_python(void) {
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
         if (layouts[i].minor == minor && is_usual && has_symbols) layout = layouts[i];
     thread_state = layout.minor ? dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState") : NULL;
+    find_code_watchers();
     dlerror();
     return thread_state != NULL;
 }
@@ -118,6 +122,7 @@ static int define_stack(u64 hash, void *frame) {
 COLD static u64 known_stack(u64 hash, void *frame) {
     u64 *slots = &stacks[(hash >> 40) % (STACK_SLOTS - PROBES)], entry;
     int probe = 0;
+    ask_to_watch_code();
     for (; (entry = LOAD(&slots[probe])); probe++) {
         if ((entry & ~(u64)NO_MODULE) == hash) return entry;
         if (probe == PROBES - 1) break;  // the last one gives way, and is written again when it comes back
@@ -148,33 +153,50 @@ static u64 hash_of_text(void *text, void *type) {
     return USUALLY(cached != -1) ? cached : AT(Hasher, type, TYPE_HASH)(text);
 }
 
-// All that decides a frame's file, function and line. The code's address would be cheaper and would not do: it passes
-// to other code as cells, reloaded modules and generated functions come and go.
-static u64 hash_of_place(void *frame, char *code) {
+// All that decides a frame's file, function and line, or 0 for C code. An address would not do: it passes to other code
+// as cells, reloaded modules and generated functions come and go.
+static u64 hash_of_place(void *frame) {
+    char *code = code_of(frame);
+    if (!code) return 0;
     u64 hash = hash_of_text(AT(void *, code, layout.filename), string_type);
     hash = mix(hash) + hash_of_text(AT(void *, code, layout.name), string_type);
     hash = mix(hash) + hash_of_text(AT(void *, code, layout.line_table), bytes_type);
     return mix(hash) + ((u64)AT(u32, code, layout.first_line) << 32) + offset_of(frame, code);
 }
 
-// Gives 0 for a stack with no Python code. Each frame's depth counts, so a hash fixes where the module's call is.
+// Each frame's depth counts, so a hash fixes where the module's call is.
 //
 // Each step waits for a frame that has left the nearest cache. Most frames lie where the last stack's did, so those are
-// fetched ahead.
-static u64 hash_frames(char *frame, Thread *thread) {
-    u64 hash = 0, depth = 0;
+// fetched ahead. `at` is a copy, so that it stays in registers.
+static inline __attribute__((always_inline)) u64 hash_frames(char *frame, Thread *thread, u64 hash, int by_address) {
+    const Layout at = layout;
+    u64 depth = 0;
 #pragma GCC unroll 16
-    for (int i = 0; i < FRAMES_AHEAD; i++) __builtin_prefetch(thread->frames[i] + layout.previous);
-    for (; frame && depth < DEEPEST_STACK; depth++, frame = AT(char *, frame, layout.previous)) {
+    for (int i = 0; i < FRAMES_AHEAD; i++) __builtin_prefetch(thread->frames[i] + at.previous);
+    do {
         if (USUALLY(depth < KEPT_FRAMES)) {
-            __builtin_prefetch(thread->frames[depth + FRAMES_AHEAD] + layout.previous);
+            __builtin_prefetch(thread->frames[depth + FRAMES_AHEAD] + at.previous);
             thread->frames[depth] = frame;
         }
-        char *code = code_of(frame);
-        if (code) hash = mix((hash << 27 | hash >> 37) ^ hash_of_place(frame, code)) + depth;
-    }
+        hash = mix((hash << 27 | hash >> 37) ^ (by_address ? AT(u64, frame, at.instruction) : hash_of_place(frame)));
+        frame = AT(char *, frame, at.previous);
+    } while (++depth < DEEPEST_STACK && frame);
     thread->depth = depth;
-    return USUALLY(hash) ? (mix(hash ^ hash >> 32) | 0x100) & ~(u64)NO_MODULE : 0;
+    return USUALLY(hash) ? (mix((hash ^ hash >> 32) + depth) | 0x100) & ~(u64)NO_MODULE : 0;
+}
+
+// The hash that records hold. Gives 0 for a stack with no Python code.
+NOT_INLINED static u64 hash_by_content(char *frame, Thread *thread) { return hash_frames(frame, thread, 0, 0); }
+
+// A key that reads only the frames, where the content costs several cache misses for each.
+static u64 hash_by_address(char *frame, Thread *thread) {
+    return hash_frames(frame, thread, mix(code_generation()), 1);
+}
+
+COLD static u64 remember_stack(RecentStack *recent, u64 key, char *frame, Thread *thread) {
+    u64 hash = hash_by_content(frame, thread), entry = hash ? known_stack(hash, frame) : 0;
+    STORE(&recent->entry, entry), STORE(&recent->check, key ^ entry);
+    return entry;
 }
 
 void record_python_stack(Record *record, Thread *thread) {
@@ -182,12 +204,13 @@ void record_python_stack(Record *record, Thread *thread) {
     void *frame = USUALLY(state) ? AT(void *, state, layout.frame) : NULL;
     if (USUALLY(frame) && layout.inner_frame >= 0) frame = AT(void *, frame, layout.inner_frame);
     if (SELDOM(!frame)) return;
-    u64 hash = hash_frames(frame, thread);
-    if (SELDOM(!hash)) return;
-    u64 *recent = &recent_stacks[(hash >> 20) % RECENT_SLOTS], entry = LOAD(recent);
-    if ((entry & ~(u64)NO_MODULE) != hash) STORE(recent, entry = known_stack(hash, frame));
+    int trusts_addresses = is_watched(AT(void *, state, INTERPRETER));
+    u64 key = USUALLY(trusts_addresses) ? hash_by_address(frame, thread) : hash_by_content(frame, thread);
+    RecentStack *recent = &recent_stacks[(key >> 40) % RECENT_SLOTS];
+    u64 entry = LOAD(&recent->entry);
+    if (SELDOM((LOAD(&recent->check) ^ entry) != key)) entry = remember_stack(recent, key, frame, thread);
     u64 module = entry & NO_MODULE;
-    record->stack = entry ? hash : 0;
+    record->stack = entry & ~(u64)NO_MODULE;
     if (USUALLY(entry && module != NO_MODULE && module < thread->depth))
         record->owner = AT(u64, thread->frames[module], layout.locals) & ~(u64)TAG_BITS;
 }

@@ -192,11 +192,15 @@ extern const GuardLink *guard;  // NULL unless guard pages were asked for
 void load_guard(void);
 int allocate_guarded(u64 *address, u64 size, void *stream, void *pool);  // gives whether it did
 
-// ---- python_stack.c, autograd.c ----
+// ---- python_stack.c, code_watcher.c, autograd.c ----
 
 int find_python(void);
 int is_python_exiting(void);
 void record_python_stack(Record *record, Thread *thread);
+void find_code_watchers(void);
+void ask_to_watch_code(void);
+int is_watched(void *interpreter);
+u64 code_generation(void);
 void find_autograd(void);
 void record_autograd(Record *record, Thread *thread);
 
