@@ -153,8 +153,8 @@ static u64 hash_of_text(void *text, void *type) {
     return USUALLY(cached != -1) ? cached : AT(Hasher, type, TYPE_HASH)(text);
 }
 
-// All that decides a frame's file, function and line, or 0 for C code. An address would not do: it passes to other code
-// as cells, reloaded modules and generated functions come and go.
+// All that decides a frame's file, function and line, or 0 for C code. An address alone would not do: it passes to
+// other code as cells, reloaded modules and generated functions come and go.
 static u64 hash_of_place(void *frame) {
     char *code = code_of(frame);
     if (!code) return 0;
@@ -193,8 +193,8 @@ static u64 hash_by_address(char *frame, Thread *thread) {
     return hash_frames(frame, thread, mix(code_generation()), 1);
 }
 
-COLD static u64 remember_stack(RecentStack *recent, u64 key, char *frame, Thread *thread) {
-    u64 hash = hash_by_content(frame, thread), entry = hash ? known_stack(hash, frame) : 0;
+COLD static u64 remember_stack(RecentStack *recent, u64 key, u64 hash, char *frame) {
+    u64 entry = hash ? known_stack(hash, frame) : 0;
     STORE(&recent->entry, entry), STORE(&recent->check, key ^ entry);
     return entry;
 }
@@ -208,7 +208,8 @@ void record_python_stack(Record *record, Thread *thread) {
     u64 key = USUALLY(trusts_addresses) ? hash_by_address(frame, thread) : hash_by_content(frame, thread);
     RecentStack *recent = &recent_stacks[(key >> 40) % RECENT_SLOTS];
     u64 entry = LOAD(&recent->entry);
-    if (SELDOM((LOAD(&recent->check) ^ entry) != key)) entry = remember_stack(recent, key, frame, thread);
+    if (SELDOM((LOAD(&recent->check) ^ entry) != key))
+        entry = remember_stack(recent, key, trusts_addresses ? hash_by_content(frame, thread) : key, frame);
     u64 module = entry & NO_MODULE;
     record->stack = entry & ~(u64)NO_MODULE;
     if (USUALLY(entry && module != NO_MODULE && module < thread->depth))
